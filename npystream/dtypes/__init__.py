@@ -1,0 +1,1 @@
+"""What a type is and where it can go."""

@@ -1,0 +1,1 @@
+"""When the bytes move: sources, planning, scheduling and readers."""

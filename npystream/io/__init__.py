@@ -1,0 +1,1 @@
+"""Where the bytes are: formats, listings and the read loop."""

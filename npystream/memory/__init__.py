@@ -1,0 +1,1 @@
+"""Who owns the bytes: devices, pools, leases, tensors and batches."""
