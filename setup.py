@@ -1,0 +1,19 @@
+"""Declare the C read loop. Everything else about the package is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "npystream.io._native",
+            sources=sorted(glob("npystream/io/_native*.c")),
+            depends=sorted(glob("npystream/io/_native*.h")),
+            extra_compile_args=["-O3", "-pthread"],
+            extra_link_args=["-pthread"],
+            # Without a compiler the install goes on, and reads run on the Python loop.
+            optional=True,
+        )
+    ]
+)

@@ -1,0 +1,171 @@
+"""Fixtures that run one suite on the CPU and on CUDA, under every event loop.
+
+CUDA means the hardware where there is some, and elsewhere the real CuPy over ``cudasim``.
+The choice is made once, here, before any test module imports CuPy.
+"""
+
+import asyncio
+import importlib.util
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+LATENCY = 0.0002
+TEST_TOOLS = {"blockbuster", "hypothesis", "ml_dtypes", "trio", "uvloop"}
+
+
+def _installed(name):
+    return importlib.util.find_spec(name) is not None
+
+
+HARDWARE = bool(subprocess.check_output([sys.executable, ROOT / "scripts/cuda_version.py"]))
+SIMULATOR = None
+if not HARDWARE and sys.platform == "linux" and _installed("cupy"):
+    import cudasim
+
+    SIMULATOR = cudasim.install()
+    SIMULATOR.latency = LATENCY
+
+if _installed("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "npystream",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("npystream")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-missing-tools",
+        action="store_true",
+        help=f"skip the tests that need a missing one of {', '.join(sorted(TEST_TOOLS))}",
+    )
+    if not _installed("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not _installed("pytest_timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+
+
+def pytest_report_header():
+    return f"cuda: {'hardware' if HARDWARE else 'simulator' if SIMULATOR else 'none'}"
+
+
+def _skip_if_tool_is_missing(config, error):
+    missing = isinstance(error, ModuleNotFoundError) and error.name in TEST_TOOLS
+    if missing and config.getoption("--skip-missing-tools"):
+        pytest.skip(f"{error.name} is not installed", allow_module_level=True)
+
+
+class _Module(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            _skip_if_tool_is_missing(self.config, error.__cause__)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        _skip_if_tool_is_missing(item.config, error)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.gpu)
+
+
+def _require_cuda():
+    if sys.platform != "linux":
+        pytest.skip("CUDA and its simulator need Linux")
+    if not _installed("cupy"):
+        pytest.fail("CuPy is not installed; `make test` installs the right build", pytrace=False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """Each kind of device in turn."""
+    if request.param != "cpu":
+        _require_cuda()
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    """The first GPU, real or simulated."""
+    _require_cuda()
+    return "cuda:0"
+
+
+@pytest.fixture
+def sim():
+    """The simulator's runtime, for tests that count its calls or make them fail."""
+    if HARDWARE:
+        pytest.skip("needs the simulator, and this machine has a GPU")
+    _require_cuda()
+    yield SIMULATOR
+    SIMULATOR.latency = LATENCY
+    SIMULATOR.clear_failures()
+
+
+@pytest.fixture
+def stall():
+    """``stall(stream, seconds)`` queues slow work on a CuPy stream and returns at once."""
+
+    def stall(stream, seconds):
+        if SIMULATOR:
+            SIMULATOR.stall(stream.ptr, seconds)
+        else:
+            # A host function holds its stream as a kernel would, and needs no NVRTC.
+            stream.launch_host_func(time.sleep, seconds)
+
+    return stall
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """A folder of files written by other programs, kept beside the checkout."""
+    path = ROOT.parent / "shared" / "corpus"
+    if not path.is_dir():
+        pytest.skip("the corpus of other programs' files is not at ../shared/corpus")
+    return path
+
+
+@pytest.fixture(params=["asyncio", "uvloop", "trio"])
+def run(request):
+    """``run(async_fn, *args)`` returns its result from a new event loop of each kind in turn."""
+    if request.param == "trio":
+        return importlib.import_module("trio").run
+    # A loop factory leaves alone the thread's current loop, which pytest-asyncio manages.
+    new_loop = importlib.import_module(request.param).new_event_loop
+
+    def run(async_fn, *args):
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            return runner.run(async_fn(*args))
+
+    return run
