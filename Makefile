@@ -1,0 +1,71 @@
+# Every target but gpu-check sets up $(VENV) by itself. It needs Python >= 3.11 and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+# The driver's major CUDA version, empty without a GPU, and the extra that matches it.
+CUDA := $(shell $(PYTHON) scripts/cuda_version.py)
+CUDA_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,cuda13)
+# The simulator replaces entry points inside CuPy, so it is tied to one series.
+SIMULATED_CUPY := cupy-cuda13x==14.2.*
+TEST_CUPY := $(if $(CUDA),$(CUDA_EXTRA),$(if $(filter Linux,$(shell uname -s)),simulated))
+
+.PHONY: help demo test test-wide test-all lint build native gpu-check
+.NOTPARALLEL:
+
+help:
+	@echo "make demo               generate complex64 files, stream and check them"
+	@echo "make test               run the tests, with CUDA simulated where there is no GPU"
+	@echo "make test-wide          run the tests of installation and of the heavy partners"
+	@echo "make test-all           run both"
+	@echo "make lint               run ruff, mypy and import-linter"
+	@echo "make build              rebuild the C read loop in place"
+	@echo "make gpu-check OUT=dir  test and benchmark on a GPU, with the packages of PYTHON"
+
+demo: $(VENV)/.has-package $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-test $(TEST_CUPY:%=$(VENV)/.has-%) native
+	$(BIN)/python -m pytest tests --ignore=tests/wide $(PYTEST_ARGS)
+
+test-wide: $(VENV)/.has-test-all $(TEST_CUPY:%=$(VENV)/.has-%) native
+	$(BIN)/python -m pytest tests/wide $(PYTEST_ARGS)
+
+test-all: test test-wide
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+build: $(VENV)/.has-package
+	$(BIN)/python scripts/build_native.py --force
+
+native: $(BIN)/pip
+	@$(BIN)/python scripts/build_native.py
+
+gpu-check:
+	$(if $(OUT),,$(error Name a folder for the results: make gpu-check OUT=folder))
+	$(PYTHON) scripts/gpu_check.py "$(OUT)"
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"npystream needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+# A .has-NAME file records that the extra NAME is installed as pyproject.toml now lists it.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+	$(if $(filter test-all-12,$*-$(CUDA)),$(error The heavy partners need a CUDA 13 driver))
+	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+$(VENV)/.has-package: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-simulated: Makefile | $(BIN)/pip
+	$(INSTALL) "$(SIMULATED_CUPY)"
+	@touch $@

@@ -1,0 +1,42 @@
+"""Build the C read loop in place for this Python, if a source has changed.
+
+Unlike an install, this needs neither setuptools nor the network, and a compile error is fatal.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent.parent / "npystream" / "io"
+FLAGS = ["-O3", "-pthread", "-fPIC", "-Wall"]
+
+
+def build(*, force: bool) -> None:
+    target = FOLDER / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    changed = max(path.stat().st_mtime for path in FOLDER.glob("_native*.[ch]"))
+    if not force and target.exists() and target.stat().st_mtime > changed:
+        return
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    link = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
+    sources = sorted(FOLDER.glob("_native*.c"))
+    command = [*compiler, *FLAGS, *link, "-I", sysconfig.get_path("include"), *sources]
+    # Renaming the result into place spares a running process that has the old one mapped.
+    with tempfile.TemporaryDirectory(dir=FOLDER, prefix=".build-") as folder:
+        built = Path(folder, target.name)
+        try:
+            subprocess.run([*command, "-o", built], check=True)
+        except (OSError, subprocess.CalledProcessError):
+            sys.exit(f"Could not build {target.name} with {compiler[0]}; CC names the compiler.")
+        built.replace(target)
+    print(f"Built {target.name}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
+    build(force=parser.parse_args().force)
