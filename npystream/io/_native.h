@@ -1,0 +1,50 @@
+/* What the module glue calls. Nothing declared here touches Python, so none of it needs the GIL.
+ * Nothing here checks its arguments either: the glue has done that. */
+#ifndef NPYSTREAM_NATIVE_H
+#define NPYSTREAM_NATIVE_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/uio.h>
+
+#define NS_MAX_DIMS 64
+
+/* One row of a read table, with its indices resolved. */
+typedef struct {
+    const char *path;
+    char *dest;
+    int64_t file;
+    int64_t offset;
+    int64_t length;
+    int fd; /* borrowed, or negative to open `path` */
+} ns_row;
+
+typedef struct {
+    int64_t size, mtime_ns, inode;
+} ns_stamp;
+
+/* Perform `count` rows and return the number of bytes read. `spans` is scratch space for
+ * 2 * count entries, `got` has one entry per row, and `stamps` one per file, or is NULL. */
+int64_t ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
+                     ns_stamp *stamps);
+
+typedef struct {
+    ptrdiff_t length, dst_step, src_step;
+} ns_axis;
+
+/* Two non-empty strided arrays of one shape. The functions that take it use it up. */
+typedef struct {
+    char *dst;
+    const char *src;
+    ptrdiff_t item_size;
+    int ndim;
+    ns_axis axes[NS_MAX_DIMS];
+} ns_walk;
+
+/* Copy every item of `src` to `dst`, which must not overlap it. */
+void ns_copy_items(ns_walk *walk);
+
+/* Reverse the bytes of every item in place: `src` and `dst` describe the same array. */
+void ns_reverse_items(ns_walk *walk);
+
+#endif

@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def read_rows(
+    blob: bytes,
+    starts: NDArray[np.int64],
+    files: NDArray[np.int64],
+    rows: NDArray[np.int64],
+    buffers: Sequence[Any],
+    fds: NDArray[np.int32] | None,
+    got: NDArray[np.int64],
+    stamps: NDArray[np.int64] | None,
+    /,
+) -> tuple[int, int]: ...
+def copy_items(dst: NDArray[Any], src: NDArray[Any], /) -> None: ...
+def reverse_items(array: NDArray[Any], /) -> None: ...
