@@ -1,0 +1,1 @@
+"""Comparisons of npystream with its peers. Run ``python -m bench --help``."""

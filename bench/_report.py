@@ -1,0 +1,76 @@
+"""Results as text, and the description of the machine that goes with them."""
+
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import npystream as ns
+from bench._peers import CORES, Peer
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def environment(peers: Sequence[Peer]) -> dict[str, Any]:
+    """Describe the hardware and software, leaving out whatever would identify the machine."""
+    with ns.Engine(device="cpu") as engine:
+        native = engine.native
+    modules = sorted({"numpy", *(peer.module for peer in peers)} - {"npystream"})
+    return {
+        "hardware": {
+            "cpu": _cpu_model(),
+            "cores": CORES,
+            "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            "system": f"{platform.system()} {platform.release().split('-')[0]}",
+            "architecture": platform.machine(),
+        },
+        "versions": {
+            "python": platform.python_version(),
+            "npystream": version("npystream"),
+            **{module: sys.modules[module].__version__ for module in modules},
+        },
+        "native": native,
+    }
+
+
+def print_speed(result: dict[str, Any]) -> None:
+    """Print one workload's table, and npystream's ratios against their goals."""
+    table = Table("loader", "mode", box=box.SIMPLE_HEAD)
+    for heading in ("GB/s", "slowest - fastest", "files/s"):
+        table.add_column(heading, justify="right")
+    for row in result["peers"]:
+        table.add_row(
+            row["loader"],
+            row["mode"],
+            f"{row['gb_per_s']:.3f}",
+            f"{row['gb_per_s_min']:.3f} - {row['gb_per_s_max']:.3f}",
+            f"{row['files_per_s']:,.0f}",
+        )
+    print(f"{result['workload']}: {result['files']:,} files, batches of {result['batch_size']}")
+    Console().print(table)
+    for loader, ratio in result["speedup"].items():
+        goal = result["goal"].get(loader)
+        verdict = f" (goal {goal}x: {'met' if ratio >= goal else 'MISSED'})" if goal else ""
+        print(f"  npystream / {loader}: {ratio:.2f}x{verdict}")
+    print(flush=True)
+
+
+def print_memory(result: dict[str, Any]) -> None:
+    """Print the two peaks and their ratio."""
+    for files, peak in zip(result["files"], result["peak_bytes"], strict=True):
+        print(f"Peak memory over {files:,} files, paths aside: {peak / 2**20:.1f} MiB")
+    print(f"  ten times the data takes {result['ratio']:.2f}x the memory")

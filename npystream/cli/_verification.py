@@ -1,0 +1,71 @@
+"""Comparing what a reader delivers with what ``np.load`` gives."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import npystream as ns
+from npystream.cli._terminal import Advance
+from npystream.errors import FormatError, MismatchError
+
+# The engine's default limit. NumPy's own would refuse records with many fields.
+_MAX_HEADER = 2**20
+
+
+def numpy_load(path: str) -> NDArray[Any]:
+    """Call ``np.load``, raising its refusals as a :class:`FormatError` that names the file."""
+    try:
+        array: NDArray[Any] = np.load(path, allow_pickle=False, max_header_size=_MAX_HEADER)
+    except (ValueError, EOFError) as error:
+        raise FormatError(f"np.load cannot read it for comparison: {error}", path=path) from error
+    return array
+
+
+def leaves(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield a view of each innermost field of a record array, or else the array itself."""
+    if array.dtype.names is None:
+        yield array
+    else:
+        for name in array.dtype.names:
+            yield from leaves(array[name])
+
+
+def _native_bytes(leaf: NDArray[Any]) -> bytes:
+    return (leaf if leaf.dtype.isnative else leaf.byteswap()).tobytes()
+
+
+def same_bits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """Tell whether ``found`` is ``expected`` in native byte order.
+
+    Bytes are compared because NaN differs from itself, and field by field because the padding
+    between a record's fields means nothing.
+    """
+    if found.shape != expected.shape or found.dtype != expected.dtype.newbyteorder("="):
+        return False
+    pairs = zip(leaves(found), leaves(expected), strict=True)
+    return all(ours.tobytes() == _native_bytes(theirs) for ours, theirs in pairs)
+
+
+def verify(reader: ns.Reader, paths: Sequence[str], advance: Advance) -> int:
+    """Check one pass of ``reader`` against ``paths``, in order, and return the samples checked.
+
+    Raises:
+        MismatchError: A sample differs, or there are too few or too many.
+    """
+    seen = 0
+    for batch in reader:
+        samples = batch.numpy()
+        for row, path in enumerate(paths[seen : seen + len(samples)]):
+            if not same_bits(samples[row, ...], numpy_load(path)):
+                raise MismatchError(
+                    "the streamed sample differs from what np.load gives; unless the file changed "
+                    "meanwhile, this is a fault in npystream",
+                    path=path,
+                )
+        seen += len(samples)
+        advance(len(samples))
+    if seen != len(paths):
+        raise MismatchError(f"{seen} samples were streamed, expected {len(paths)}")
+    return seen
