@@ -115,6 +115,8 @@ class _Builder:
             self._shorthands += 1
             if self._shorthands > _MAX_SHORTHANDS:
                 raise _too_large("too many comma-separated fields", _MAX_SHORTHANDS)
+            if not (fields or match["shape"] or match["comma"]):
+                raise _invalid(text)
             order = "" if match["type"].startswith(match["order"]) else match["order"]
             field = self._scalar(order + match["type"])
             if match["shape"]:

@@ -3,6 +3,7 @@
 import errno
 import os
 import reprlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -79,7 +80,7 @@ class Listing:
         return os.fsdecode(self.blob[start : self.blob.index(0, start)])
 
 
-class Where:
+class Where(ABC):
     """A checked request for files. Each kind is a frozen, picklable subclass."""
 
     @staticmethod
@@ -117,6 +118,7 @@ class Where:
             paths = sorted(os.fsdecode(_encode(path, "an item of where")) for path in paths)
         return _Paths(_pack(paths), cwd)
 
+    @abstractmethod
     def list(self) -> Listing:
         """Find the files, of which there is at least one. This blocks on the file system.
 
@@ -125,7 +127,6 @@ class Where:
             OSError: A folder cannot be read.
             ValueError: ``pattern`` was given, but the path is not a directory.
         """
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

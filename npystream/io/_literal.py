@@ -27,8 +27,7 @@ _TOKEN = re.compile(
           | "(?!"") (?: [^"\\\r\n]++ | \\. )*+ " )
       | [0-9.]++ [eE] [+-] [0-9]++
       | [\w.]++ (?: [ \t]++ L )?
-      | (?P<rest> .++ )
-      | \Z
+      | .++
     )""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
@@ -40,6 +39,7 @@ _CONSTANTS = {"True": True, "False": False, "None": None}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _MAX_NUMBER = 100  # characters; converting digits takes quadratic time
 _NOTHING = object()
+_END = "\0"  # put after the text, so what is left over when no token matches ends with it too
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel = 2
@@ -63,17 +63,17 @@ def parse_literal(text: str) -> object:
         FormatError: It is not a literal.
         LimitError: It nests deeper than ``MAX_DEPTH``.
     """
-    if "\0" in text:
+    if _END in text:
         raise damaged("found a NUL byte, expected text")
     outer: list[tuple[str, list[Any], str]] = []
-    closer = ""  # the end of the text closes the outermost level
+    closer = _END
     items: list[Any] = []
     sign = ""
     value: Any = _NOTHING  # read, but not yet followed by its separator
     pieces: list[Any] = []  # adjacent strings, which make up one value
     atoms: dict[str, object] = dict(_CONSTANTS)
 
-    for token, rest in _TOKEN.findall(text.replace("\r\n", "\n")):
+    for token in _TOKEN.findall(text.replace("\r\n", "\n") + "\n" + _END):
         if token == "," or token == closer or token == ":":
             if pieces:
                 value = pieces[0] if len(pieces) == 1 else pieces[0][:0].join(pieces)
@@ -84,12 +84,12 @@ def parse_literal(text: str) -> object:
                 value, sign = -value if sign == "-" else value, ""
             if token != closer:
                 after_key = closer == "}" and len(items) % 2 == 0
-                if value is _NOTHING or not closer or after_key != (token == ":"):
+                if value is _NOTHING or closer == _END or after_key != (token == ":"):
                     break
                 items.append(value)
                 value = _NOTHING
                 continue
-            if not closer:
+            if closer == _END:
                 if value is _NOTHING:
                     break
                 return value
@@ -98,7 +98,7 @@ def parse_literal(text: str) -> object:
                     items.append(value)
                 value = tuple(items) if closer == ")" else items if closer == "]" else _dict(items)
             closer, items, sign = outer.pop()
-        elif rest or value is not _NOTHING or token in ")]}":
+        elif value is not _NOTHING or token[-1] == _END or token in ")]}":
             break
         elif token[-1] in "'\"":
             if token not in atoms:
@@ -128,7 +128,7 @@ def parse_literal(text: str) -> object:
 
 
 def _unexpected(token: str) -> FormatError:
-    found = quote(token.rstrip()) if token else "the end of the header"
+    found = quote(token.rstrip(" \n" + _END)) if token != _END else "the end of the header"
     return damaged(f"found {found}, expected the rest of a Python literal")
 
 
