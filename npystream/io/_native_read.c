@@ -19,13 +19,8 @@
 
 #define MAX_GAP 2048
 #define MAX_CALL_BYTES ((size_t)1 << 30) /* macOS refuses a read of 2 GiB; Linux cuts it short */
-#define OPEN_FLAGS (O_RDONLY | O_NONBLOCK | O_CLOEXEC | O_NOCTTY | EXTRA)
-#ifndef EXTRA
-#define EXTRA 0
-#endif
-#ifndef USE_DIR
-#define USE_DIR 1
-#endif
+/* Not O_NOATIME: it saves little, and scratch file systems purge files that look unread. */
+#define OPEN_FLAGS (O_RDONLY | O_NONBLOCK | O_CLOEXEC | O_NOCTTY)
 
 #ifndef IOV_MAX
 #define IOV_MAX 1024
@@ -40,7 +35,7 @@
 #endif
 
 /* Opening a folder pays only when about this many files in a row are in it. */
-#define MIN_FILES_PER_FOLDER 8
+#define MIN_FILES_PER_FOLDER 16
 
 typedef struct {
     struct iovec *spans;
@@ -93,7 +88,7 @@ static void enter_folder(reader *r, const ns_row *row, const ns_row *table_end)
 static int open_file(reader *r, const ns_row *row, const ns_row *table_end)
 {
     int fd;
-    if (USE_DIR && !in_folder(r, row->path))
+    if (!in_folder(r, row->path))
         enter_folder(r, row, table_end);
     if (r->folder_fd >= 0) {
         fd = openat(r->folder_fd, row->path + r->folder_length, OPEN_FLAGS);

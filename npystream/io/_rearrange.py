@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,7 +131,7 @@ def _repeat(words: _Words, count: int, step: int) -> _Words:
 
 
 def _plan_record(dtype: np.dtype[Any]) -> tuple[_Words, ...]:
-    fields = dtype.fields or {}
+    fields: Mapping[str, Any] = dtype.fields or {}
     members = [fields[name][:2] for name in dtype.names or () if dtype[name].itemsize]
     plan: list[_Words] = []
     end = 0

@@ -1,0 +1,58 @@
+"""The C extension's own tests, run on a build with the address and undefined-behaviour checks."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TESTS = ["test_read_loop.py", "test_rearrange.py"]
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1"]
+
+RUN_TESTS = """
+import sys
+import pytest
+from npystream.io import _native
+
+assert _native.__file__ == sys.argv[1], f"loaded {_native.__file__}, not the sanitised build"
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitiser runtime")
+@pytest.mark.timeout(300)
+def test_the_extension_is_clean_under_the_sanitizers(tmp_path):
+    package = tmp_path / "npystream"
+    shutil.copytree(ROOT / "npystream", package, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for name in [*TESTS, "read_faults.c"]:
+        shutil.copy(ROOT / "tests" / name, tmp_path)
+    extension = package / "io" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    sources = sorted(package.glob("io/_native*.c"))
+    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *SANITIZE]
+    include = ["-isystem", sysconfig.get_path("include")]
+    subprocess.run(["gcc", *flags, *include, *sources, "-o", extension], check=True)
+    assert b"__asan_report" in extension.read_bytes()
+    assert b"__ubsan_handle" in extension.read_bytes()
+
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {
+        "LD_PRELOAD": runtime,
+        # Python leaks by design at exit, and the fault shim is preloaded ahead of the runtime.
+        "ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0",
+        "PYTHONMALLOC": "malloc",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    # Capturing at the descriptor would swallow the report of a sanitiser that aborts.
+    options = ["-q", "-Werror", "--capture=sys", f"--basetemp={tmp_path / 'files'}"]
+    result = subprocess.run(
+        [sys.executable, "-c", RUN_TESTS, extension, *options, *TESTS],
+        env=os.environ | environment,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
