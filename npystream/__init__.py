@@ -1,0 +1,37 @@
+"""Stream NumPy files into typed CPU and GPU batches: ``async for batch in Reader("scans/")``."""
+
+from npystream.engine._engine import Engine
+from npystream.engine._reader import Reader
+from npystream.engine._sources import Files
+from npystream.errors import (
+    ClosedError,
+    DeviceError,
+    Error,
+    FormatError,
+    InvalidDTypeError,
+    LimitError,
+    MismatchError,
+    UnsupportedDTypeError,
+)
+from npystream.memory._batch import Batch
+from npystream.memory._tensor import Tensor
+
+__all__ = [
+    "Batch",
+    "ClosedError",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "Files",
+    "FormatError",
+    "InvalidDTypeError",
+    "LimitError",
+    "MismatchError",
+    "Reader",
+    "Tensor",
+    "UnsupportedDTypeError",
+]
+
+# Tracebacks and pickles then show the public names, which are the ones that stay.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

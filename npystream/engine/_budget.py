@@ -1,0 +1,47 @@
+"""The account of payload memory in flight. The scheduler's lock guards it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """The memory that a job needs."""
+
+    kept: int
+    """Where its batches live, until the caller has taken the last of them."""
+    passing: int
+    """On the host, only while it is being read."""
+
+
+@dataclass
+class Budget:
+    """A cap on one kind of memory."""
+
+    limit: int
+    held: int = 0
+    slack: int = 0
+    """The blocks that running passes cycle through their callers' hands."""
+
+    def room(self) -> int:
+        """Return how many bytes a pool may keep unused."""
+        return max(self.limit - self.held, 0) + self.slack
+
+
+class Ledger:
+    """An engine's budgets. On the CPU, batches and passing bytes share the host's."""
+
+    def __init__(self, *, host: int, device: int | None) -> None:
+        self.host = Budget(host)
+        self.output = self.host if device is None else Budget(device)
+
+    def fits(self, cost: Cost) -> bool:
+        """Say whether ``cost`` can be added within the caps."""
+        host, output = self.host, self.output
+        if output is host:
+            return host.held + cost.kept + cost.passing <= host.limit
+        return output.held + cost.kept <= output.limit and host.held + cost.passing <= host.limit
+
+    def charge(self, kept: int, passing: int) -> None:
+        """Add to what is held; negative amounts refund."""
+        self.output.held += kept
+        self.host.held += passing

@@ -1,0 +1,108 @@
+"""Columns over one listing, which are read together so that each file is opened once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npystream.engine._column import FileColumn, Guess
+from npystream.engine._gather import Gather, Part
+from npystream.engine._plan import PIECE_FILES, Piece, Plan, piece_length
+from npystream.engine._request import Group, Request
+from npystream.io._access import Access, Ints
+from npystream.memory._pool import Bytes, Pool
+
+_CACHED_GATHERS = 256
+
+
+class Cohort:
+    """Fills pieces from files. Its methods run on many workers at once."""
+
+    def __init__(self, columns: dict[int, FileColumn], *, max_header: int) -> None:
+        self.columns = columns
+        self._listing = next(iter(columns.values())).listing
+        self._max_header = max_header
+        self._gathers: dict[object, Gather] = {}
+        recipes = [column.typical for column in columns.values()]
+        self.sample_bytes = sum(max(r.nbytes, r.raw_nbytes) for r in recipes)
+        self.scratch_bytes = sum(r.raw_nbytes for r in recipes if not r.plain)
+        headers = sum(len(m) for c in columns.values() if c.guess for _, m in c.guess.marks)
+        self.piece_length = piece_length(max(self.sample_bytes, headers), PIECE_FILES)
+
+    def survey(self, request: Request) -> int:
+        """Probe every sample of ``request`` ahead of planning. Return the bytes read."""
+        access, count = self._access(), len(request.indices)
+        for number, column in self.columns.items():
+            request.located[number] = column.locate(request, np.arange(count), access, count)
+        return access.bytes_read
+
+    def fill(
+        self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
+    ) -> int:
+        """Read a piece into one window per column. Return the bytes read."""
+        access, among = self._access(), piece.last - piece.first
+        if piece.ranges[0][0] in request.located:
+            groups = [_within(request, plan, piece, number) for number in self.columns]
+        else:
+            unknown = self._read_on_guess(request, access, plan, piece, windows, scratch)
+            if unknown is None:
+                return access.bytes_read
+            groups = [c.locate(request, unknown, access, among) for c in self.columns.values()]
+        if parts := _parts(groups, plan, piece):
+            gather = Gather(parts, len(windows))
+            gather.run(request, access, gather.files, windows, scratch)
+        return access.bytes_read
+
+    def _access(self) -> Access:
+        return Access(self._listing, max_header=self._max_header)
+
+    def _read_on_guess(
+        self,
+        request: Request,
+        access: Access,
+        plan: Plan,
+        piece: Piece,
+        windows: list[Bytes],
+        scratch: Pool,
+    ) -> Ints | None:
+        """Read the piece as the columns guess. Return the positions still to be read, if any."""
+        guesses = [column.guess for column in self.columns.values()]
+        if None in guesses:
+            return np.arange(piece.first, piece.last)
+        key = (piece, *guesses)
+        gather = self._gathers.get(key)
+        if gather is None:
+            positions = np.arange(piece.first, piece.last)
+            groups = [[_guessed(guess, positions)] for guess in guesses if guess]
+            gather = Gather(_parts(groups, plan, piece), len(windows))
+            if len(self._gathers) >= _CACHED_GATHERS:
+                self._gathers.clear()
+            self._gathers[key] = gather
+        files = request.indices[piece.first : piece.last]
+        doubts = gather.run(request, access, files, windows, scratch)
+        return np.array(sorted(doubts)) if doubts else None
+
+
+def _guessed(guess: Guess, positions: Ints) -> Group:
+    # Positions stand in for the files, which differ from job to job.
+    starts = np.full(len(positions), guess.start)
+    return Group(guess.recipe, positions, positions, starts, marks=guess.marks)
+
+
+def _within(request: Request, plan: Plan, piece: Piece, column: int) -> list[Group]:
+    groups = (group.between(piece.first, piece.last) for group in request.located[column])
+    if not piece.partial:
+        return list(filter(None, groups))
+    origin = int(plan.placements[column].starts[piece.first])
+    _, start, stop = piece.ranges[0]
+    return [replace(g, recipe=g.recipe.part(start - origin, stop - origin)) for g in groups if g]
+
+
+def _parts(groups: Sequence[Sequence[Group]], plan: Plan, piece: Piece) -> list[Part]:
+    parts = []
+    for window, (column, start, _) in enumerate(piece.ranges):
+        starts = plan.placements[column].starts
+        for group in groups[window]:
+            places = np.zeros(1, np.int64) if piece.partial else starts[group.positions] - start
+            parts.append(Part(group, window, places))
+    return parts

@@ -1,0 +1,140 @@
+"""The running part of an engine.
+
+Threads and readers' lanes hold the core and never the ``Engine``, so that dropping an engine can
+close it.
+"""
+
+import atexit
+import os
+import threading
+import time
+from dataclasses import dataclass
+
+from npystream.engine._budget import Ledger
+from npystream.engine._scheduler import GRACE, Scheduler
+from npystream.engine._waiting import Promise
+from npystream.errors import ClosedError
+from npystream.memory._devices import DeviceChoice
+from npystream.memory._transport import HostTransport, PinnedTransport, Transport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """An engine's options, checked."""
+
+    device: DeviceChoice
+    threads: int
+    host_memory: int
+    device_memory: int
+    max_header: int
+
+
+class Core:
+    """A scheduler, budgets and a device's memory. They exist once :meth:`start` has succeeded."""
+
+    device: str
+    ledger: Ledger
+    transport: Transport
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.scheduler = Scheduler(settings.threads)
+        self.forked = False
+        self._lock = threading.Lock()
+        self._started: Promise[None] | None = None
+        self._closed: Promise[None] = Promise()
+        self._closing = False
+
+    def check(self) -> None:
+        """Raise :class:`ClosedError` unless this core can still be used."""
+        if self.forked:
+            raise ClosedError(
+                "the engine was started before this process was forked, and its threads did not "
+                'come along; make a new Engine and Reader here, or use the "spawn" start method'
+            )
+        if self._closing:
+            raise ClosedError("the engine is closed; make a new Engine")
+
+    def start(self) -> Promise[None]:
+        """Start the threads and the device, off the calling thread. A failed start is retried."""
+        self.check()
+        with self._lock:
+            if self._started is None or self._started.error is not None:
+                started: Promise[None] = Promise()
+                scheduler, closed = Scheduler(self.settings.threads), Promise[None]()
+                thread = threading.Thread(
+                    target=self._run,
+                    args=(scheduler, started, closed),
+                    name="npystream-scheduler",
+                    daemon=True,
+                )
+                thread.start()
+                self.scheduler, self._started, self._closed = scheduler, started, closed
+                _running.add(self)
+                if self._closing:
+                    scheduler.end()
+            return self._started
+
+    def abandon(self) -> None:
+        """Begin to close. Safe in a finalizer."""
+        self._closing = True
+        self.scheduler.end()
+
+    def close(self) -> Promise[None] | None:
+        """Begin to close, and return the end of that if there is anything to wait for."""
+        self.abandon()
+        return None if self.forked or self._started is None else self._closed
+
+    def _run(self, scheduler: Scheduler, started: Promise[None], closed: Promise[None]) -> None:
+        with self._lock:  # `start` has published the scheduler
+            pass
+        try:
+            transport = self._open()
+        except BaseException as error:
+            _running.discard(self)
+            started.fail(error)
+            closed.keep(None)
+            return
+        try:
+            scheduler.serve(started)
+            transport.close()
+        finally:
+            if self.scheduler is scheduler:
+                _running.discard(self)
+            closed.keep(None)
+
+    def _open(self) -> Transport:
+        settings = self.settings
+        self.device = settings.device.resolve()
+        if self.device == "cpu":
+            self.ledger = Ledger(host=settings.host_memory, device=None)
+            self.transport = HostTransport(self.ledger.host.room)
+        else:
+            self.ledger = Ledger(host=settings.host_memory, device=settings.device_memory)
+            self.transport = PinnedTransport(
+                self.device,
+                host_room=self.ledger.host.room,
+                device_room=self.ledger.output.room,
+                depth=settings.threads,
+            )
+        return self.transport
+
+
+_running: set[Core] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    endings = [core.close() for core in list(_running)]
+    deadline = time.monotonic() + 2 * GRACE
+    for ending in filter(None, endings):
+        ending.join(max(deadline - time.monotonic(), 0))
+
+
+def _disown_all() -> None:
+    for core in _running:
+        core.forked = True
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,152 @@
+"""The caller's side of a pass, which only waits and takes."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from npystream.engine._lane import Exhausted, Lane
+from npystream.engine._waiting import Promise, Wake, checkpoint, task_alarm, thread_alarm
+from npystream.errors import ClosedError
+from npystream.memory._cuda import DeviceAllocator
+
+T = TypeVar("T")
+
+_TURN = 0.0005
+"""Seconds after which the caller's loop gets a turn, even though batches are ready."""
+
+
+class Host(Protocol):
+    """What an iterator needs of its reader."""
+
+    def _open(self) -> Promise[Any]: ...
+
+    def _begin(self, epoch: int) -> Lane: ...
+
+    def _note_delivery(self, lane: Lane) -> None: ...
+
+
+class BatchIterator(Generic[T]):
+    """One pass over a reader, for ``async for`` and ``for``.
+
+    A cancelled ``anext`` loses nothing: the next call gives that batch. After an error, every
+    call raises it again. Dropping the iterator stops the pass.
+    """
+
+    _lane: Lane | None = None
+
+    def __init__(self, reader: Host, epoch: int) -> None:
+        self._reader = reader
+        self._epoch = epoch
+        self._opening = reader._open()
+        self._closed = self._busy = self._delivered = False
+        self._turn_due = 0.0
+        self._note_stream: Callable[[Any], None] | None = None
+        if self._opening.done and self._opening.error is None:
+            self._start()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if self._busy:
+            raise _overlap()
+        self._busy = True
+        try:
+            # Yield before taking, never after: a batch once taken must reach the caller.
+            if perf_counter() > self._turn_due:
+                await checkpoint()
+                self._turn_due = perf_counter() + _TURN
+            if self._lane is None:
+                await self._opening.wait()
+            while (batch := self._take(None)) is None:
+                wake, sleep = task_alarm()
+                if (batch := self._take(wake)) is not None:
+                    break
+                began = perf_counter()
+                try:
+                    await sleep()
+                finally:
+                    self._turn_due = self._waited(began) + _TURN
+        except Exhausted:
+            raise StopAsyncIteration from None
+        finally:
+            self._busy = False
+        return batch
+
+    def __next__(self) -> T:
+        if self._busy:
+            raise _overlap()
+        self._busy = True
+        try:
+            while (batch := self._take(None)) is None:
+                wake, sleep = thread_alarm()
+                if (batch := self._take(wake)) is not None:
+                    break
+                began = perf_counter()
+                sleep(-1)
+                self._waited(began)
+        except Exhausted:
+            raise StopIteration from None
+        finally:
+            self._busy = False
+        return batch
+
+    def close(self) -> None:
+        """Stop the pass now, instead of when the iterator is dropped."""
+        self._closed = True
+        if self._lane is not None and not self._lane.core.forked:
+            self._lane.stop(_closed())
+
+    async def aclose(self) -> None:
+        """The same as :meth:`close`, which never blocks."""
+        self.close()
+
+    def __del__(self) -> None:
+        lane = self._lane
+        if lane is not None and lane.ending is None:
+            lane.abandoned = True
+            lane.core.scheduler.post(lambda: lane.stop(_closed()))
+
+    def _start(self) -> Lane:
+        if self._closed:
+            raise _closed()
+        self._opening.result()
+        self._lane = lane = self._reader._begin(self._epoch)
+        allocator = lane.transport.blocks.allocator
+        if isinstance(allocator, DeviceAllocator):
+            self._note_stream = allocator.note_current_stream
+        return lane
+
+    def _take(self, wake: Wake | None) -> T | None:
+        lane = self._lane or self._start()
+        if lane.core.forked:
+            lane.core.check()
+        queue = lane.queue
+        batch: Any = queue.popleft() if len(queue) > 1 else lane.take(wake)
+        if batch is not None:
+            if self._note_stream is not None:
+                self._note_stream(batch._lease)
+            if not self._delivered:
+                self._delivered = True
+                self._reader._note_delivery(lane)
+        return batch  # type: ignore[no-any-return]
+
+    def _waited(self, began: float) -> float:
+        assert self._lane is not None
+        now = perf_counter()
+        self._lane.tally.consumer_wait += now - began
+        return now
+
+
+def _closed() -> ClosedError:
+    return ClosedError("this pass over the reader was closed; iterate over the reader again")
+
+
+def _overlap() -> RuntimeError:
+    return RuntimeError(
+        "another task or thread is already waiting on this iterator; take batches in one place "
+        "and hand them on, or give each consumer a reader of its own"
+    )

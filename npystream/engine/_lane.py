@@ -1,0 +1,249 @@
+"""One pass of a reader: its jobs in order, and the batches that are ready.
+
+Invariants:
+
+* Jobs are issued and opened in order. ``queue`` holds what is left of the oldest one.
+* A job is charged from its issue until its last batch is taken. Only a lane whose caller waits,
+  and which has no job, may go over the budget, and then by one batch.
+* Taking a batch is one step with no wait in it, so a cancelled caller loses nothing.
+* A lane never refers to its iterator, whose death is what stops an abandoned pass.
+"""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from npystream.engine._budget import Cost
+from npystream.engine._core import Core
+from npystream.engine._job import Job
+from npystream.engine._plan import Piece
+from npystream.engine._planner import Planner
+from npystream.engine._request import Request
+from npystream.engine._scheduler import Work
+from npystream.engine._stats import Tally
+from npystream.engine._waiting import Promise, Wake
+
+_IN_HAND = 2
+"""Blocks with the caller: the one in use, and the one that is being let go."""
+
+
+class Exhausted(Exception):
+    """The pass has delivered all its batches."""
+
+
+class Lane:
+    """Prefetches one epoch. Methods that say so need the scheduler's lock; the rest take it."""
+
+    def __init__(
+        self, core: Core, planner: Planner, *, epoch: int, length: int, prefetch: int | None
+    ) -> None:
+        self.core = core
+        self.planner = planner
+        self.transport = core.transport
+        self.epoch = epoch
+        self.steps = math.ceil(length / planner.batch_size)
+        self.queue: deque[Any] = deque()
+        """The caller pops from this without the lock while more than one batch is left."""
+        self.tally = Tally()
+        self.ending: BaseException | None = None
+        self.abandoned = False
+        """Set by the iterator's finalizer, which can only ask for :meth:`stop` to be called."""
+        self.drained: Promise[None] = Promise()
+        """Kept once the lane has ended and none of its reads is under way."""
+        self._scheduler, self._ledger = core.scheduler, core.ledger
+        self._length = length
+        self._jobs: deque[Job] = deque()
+        self._shared: list[Job] = []
+        self._opened = False
+        self._issued = self._retired = self._unfinished = 0
+        self._wanted = False
+        self._wake: Wake | None = None
+        self._costs: dict[int, Cost] = {}
+        self._size_window(prefetch)
+        with self._scheduler.lock:
+            self._scheduler.add(self)
+            self._ledger.output.slack += self._slack
+
+    def ready(self) -> bool:
+        """Say whether a worker can do something for this lane. Needs the lock."""
+        return bool(self._shared) or self._next_steps() > 0
+
+    def take_work(self) -> Work:
+        """Hand over a piece of the earliest job, or else a new job. Needs the lock."""
+        if self._shared:
+            job = self._shared[0]
+            piece = job.todo.popleft()
+            job.running += 1
+            if not job.todo:
+                del self._shared[0]
+            return functools.partial(job.run, piece)
+        first, steps = self._issued, self._next_steps()
+        steady = steps == self._group and self._samples(first, steps) == self._full_job
+        job = Job(self, steps, self._cost(first, steps), self._stock if steady else 1)
+        self._ledger.charge(*job.cost)
+        self._jobs.append(job)
+        self._issued += steps
+        self._unfinished += 1
+        return functools.partial(job.begin, functools.partial(self._choose, first, steps))
+
+    def offer(self, job: Job, pieces: list[Piece]) -> None:
+        """Let other workers take ``pieces`` of ``job``."""
+        with self._scheduler.lock:
+            if self.ending is None:
+                job.todo.extend(pieces)
+                self._shared = [job for job in self._jobs if job.todo]
+                self._scheduler.ring()
+
+    def retire(self, job: Job, bytes_read: int) -> None:
+        """Note that a task of ``job`` has ended, and publish the job if that was its last."""
+        after: Callable[[], None] | None = None
+        with self._scheduler.lock:
+            self.tally.bytes_read += bytes_read
+            job.running -= 1
+            if job.running or job.todo:
+                return
+            job.conclude()
+            self._unfinished -= 1
+            if self.ending is not None:
+                job.batches = []
+                self._ledger.charge(-job.cost.kept, 0)
+                after = self._report_drained
+            elif job is self._jobs[0]:
+                after, self._wake = self._wake, None
+            self._ledger.charge(0, -job.cost.passing)
+            if job.cost.passing or self.ending is not None:
+                self._scheduler.ring()
+        if after is not None:
+            after()
+
+    def take(self, wake: Wake | None) -> Any | None:
+        """Return the next batch; or ``None``, and then call ``wake`` when there may be one.
+
+        Raises:
+            Exhausted: There are no more.
+            BaseException: Whatever ended the pass, as often as this is called.
+        """
+        with self._scheduler.lock:
+            if self.ending is not None:
+                raise self.ending.with_traceback(None)
+            job = self._jobs[0] if self._jobs else None
+            if job is None and self._retired == self.steps:
+                error: BaseException = Exhausted()
+            elif job is None or not job.done:
+                self._wake, self._wanted = wake, True
+                self._scheduler.ring()
+                return None
+            elif (batch := self._pop(job)) is not None:
+                return batch
+            else:
+                assert job.error is not None
+                error = job.error
+        self.stop(error)
+        raise error
+
+    def stop(self, error: BaseException) -> None:
+        """End the pass. Reads under way keep their memory until they end."""
+        with self._scheduler.lock:
+            if self.ending is not None:
+                return
+            self.ending = error
+            self._scheduler.remove(self)
+            self._ledger.output.slack -= self._slack
+            unread, self.queue = self.queue, deque()
+            self.tally.count(list(unread), -1)
+            for job in self._jobs:
+                job.todo.clear()
+                if not job.running:
+                    self._unfinished -= not job.done
+                    self._ledger.charge(-job.cost.kept, 0 if job.done else -job.cost.passing)
+            self._jobs, self._shared = deque(), []
+            wake, self._wake = self._wake, None
+            self._scheduler.ring()
+        if wake is not None:
+            wake()
+        self._report_drained()
+
+    def give_up_after(self, seconds: float) -> None:
+        """Count a stopped lane as drained by then, even if a read is stuck."""
+        if not self.drained.done:
+            self._scheduler.call_later(seconds, lambda: self.drained.keep(None))
+
+    def delivered(self) -> Tally:
+        """Return what the caller has taken so far."""
+        with self._scheduler.lock:
+            tally = Tally().plus(self.tally)
+            tally.count(list(self.queue), -1)
+        return tally
+
+    def _pop(self, job: Job) -> Any | None:
+        if not self._opened:
+            self._opened = True
+            self.queue.extend(job.batches)
+            self.tally.count(job.batches, 1)
+            job.batches = []
+        self._wanted = False
+        if len(self.queue) == 1 and job.error is None:
+            self._jobs.popleft()
+            self._opened = False
+            self._retired += job.steps
+            self._ledger.charge(-job.cost.kept, 0)
+            self._scheduler.ring()
+        return self.queue.popleft() if self.queue else None
+
+    def _report_drained(self) -> None:
+        if not self._unfinished:
+            self.drained.keep(None)
+
+    def _size_window(self, prefetch: int | None) -> None:
+        """Choose the batches per job and the batches in flight."""
+        threads, batch_size = self._scheduler.threads, self.planner.batch_size
+        group = self.planner.batches_per_job
+        if prefetch is not None:
+            group = min(group, prefetch // (threads + 1))
+        # A small budget must still hold a few jobs, or reading would never overlap.
+        one = self._cost(0, 1)
+        share = min(self._ledger.output.limit, self._ledger.host.limit) // (4 * sum(one))
+        self._group = group = max(min(group, share, self.steps), 1)
+        self._full_job = self._samples(0, group)
+        if prefetch is None:
+            pieces = self.planner.pieces(max(self._full_job, 1))
+            prefetch = group * (math.ceil((threads + 1) / pieces) + 1)
+        self._window = prefetch
+        self._slack = _IN_HAND * self._cost(0, group).kept
+        jobs = self._length // (group * batch_size)
+        # Host blocks cost nothing until they are touched, so only a GPU's are worth stocking.
+        on_gpu = self._ledger.output is not self._ledger.host
+        self._stock = min(prefetch // group + _IN_HAND + 1, jobs) if on_gpu else 1
+
+    def _next_steps(self) -> int:
+        """Return the batches in the job that may be issued now, or 0."""
+        first = self._issued
+        # The first job is a single batch, to start the caller early.
+        steps = min(self._group if first else 1, self.steps - first)
+        if not steps or (
+            first + steps - self._retired <= self._window
+            and self._ledger.fits(self._cost(first, steps))
+        ):
+            return steps
+        return int(self._wanted and not self._jobs)
+
+    def _samples(self, first: int, steps: int) -> int:
+        batch_size = self.planner.batch_size
+        return min(steps * batch_size, self._length - first * batch_size)
+
+    def _cost(self, first: int, steps: int) -> Cost:
+        samples = self._samples(first, steps)
+        cost = self._costs.get(samples)
+        if cost is None:
+            staged = self._ledger.output is not self._ledger.host
+            cost = self.planner.cost(samples, staged=staged, threads=self._scheduler.threads)
+            self._costs[samples] = cost
+        return cost
+
+    def _choose(self, first: int, steps: int) -> Request:
+        start = first * self.planner.batch_size
+        return Request(np.arange(start, start + self._samples(first, steps)), self.epoch)

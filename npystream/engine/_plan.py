@@ -1,0 +1,97 @@
+"""Where a job's samples go in its blocks, and how the job is cut up. Pure."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from npystream.io._access import Ints
+from npystream.memory._pool import ALIGNMENT
+
+PIECE_BYTES = 4 << 20
+"""A piece is what one worker does at a go: long enough to hide Python, short enough to share."""
+PIECE_FILES = 512
+LARGE_SAMPLE = 4 * PIECE_BYTES
+"""Samples beyond this size are themselves cut up, where their layout allows."""
+
+
+class Placement(NamedTuple):
+    """The layout of one column's block."""
+
+    nbytes: int
+    starts: Ints
+    stops: Ints
+    """Each sample's range in the block."""
+    cuts: list[tuple[int, int, tuple[int, ...]]]
+    """Each batch's first position, offset and shape."""
+
+
+class Piece(NamedTuple):
+    """Positions ``first`` to ``last`` of the columns of one cohort."""
+
+    cohort: int
+    first: int
+    last: int
+    ranges: tuple[tuple[int, int, int], ...]
+    """For each column, its number and the range of its block that the piece fills."""
+    partial: bool = False
+    """Whether that is only part of one sample."""
+
+
+class Plan(NamedTuple):
+    """One job's layout. It depends on the samples' shapes alone, so most jobs share one."""
+
+    placements: list[Placement]
+    pieces: list[Piece]
+
+
+def aligned(nbytes: int) -> int:
+    """Round up to where the next batch may start."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def place(count: int, batch_size: int, shape: tuple[int, ...], itemsize: int) -> Placement:
+    """Lay out ``count`` samples of one shape as batches, each on an aligned boundary."""
+    size = math.prod(shape) * itemsize
+    batch_size = min(batch_size, count)
+    stride = aligned(batch_size * size)
+    batch, within = np.divmod(np.arange(count), batch_size)
+    starts = batch * stride + within * size
+    cuts = [
+        (first, number * stride, (min(batch_size, count - first), *shape))
+        for number, first in enumerate(range(0, count, batch_size))
+    ]
+    return Placement(int(starts[-1]) + size, starts, starts + size, cuts)
+
+
+def piece_length(sample_bytes: int, most: int) -> int:
+    """Return how many samples of a size make a piece."""
+    return max(min(PIECE_BYTES // max(sample_bytes, 1), most), 1)
+
+
+def cut(
+    cohort: int, columns: Sequence[int], placements: Sequence[Placement], length: int
+) -> list[Piece]:
+    """Cut a cohort's samples into even pieces of at most ``length``."""
+    count = len(placements[0].starts)
+    length = math.ceil(count / math.ceil(count / length))
+    pieces = []
+    for first in range(0, count, length):
+        last = min(first + length, count)
+        ranges = tuple(
+            (c, int(placements[c].starts[first]), int(placements[c].stops[last - 1]))
+            for c in columns
+        )
+        pieces.append(Piece(cohort, first, last, ranges))
+    return pieces
+
+
+def subdivide(piece: Piece, itemsize: int) -> list[Piece]:
+    """Cut a piece that is one large sample, between its items."""
+    ((column, start, stop),) = piece.ranges
+    step = max(2 * PIECE_BYTES // itemsize, 1) * itemsize
+    return [
+        piece._replace(ranges=((column, at, min(at + step, stop)),), partial=True)
+        for at in range(start, stop, step)
+    ]

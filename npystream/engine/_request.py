@@ -1,0 +1,70 @@
+"""The samples that one job reads, and what is known of them."""
+
+import traceback
+from dataclasses import dataclass, field, replace
+
+from npystream.engine._recipe import Recipe
+from npystream.errors import Error
+from npystream.io._access import Ints
+
+Marks = tuple[tuple[int, bytes], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Samples that one recipe serves.
+
+    Its reads are proved in one of two ways. A probed group has ``stamps``, and its files must
+    still bear them afterwards. A guessed group has ``marks``, which are read with the data.
+    """
+
+    recipe: Recipe
+    positions: Ints
+    """The samples' places in the request, ascending."""
+    files: Ints
+    starts: Ints
+    """Each sample's offset in its file."""
+    stamps: Ints | None = None
+    marks: Marks = ()
+
+    def between(self, first: int, last: int) -> "Group | None":
+        """Return the part at positions ``first`` to ``last``, if there is any."""
+        keep = slice(*self.positions.searchsorted((first, last)).tolist())
+        if keep.start == keep.stop:
+            return None
+        return replace(
+            self,
+            positions=self.positions[keep],
+            files=self.files[keep],
+            starts=self.starts[keep],
+            stamps=None if self.stamps is None else self.stamps[keep],
+        )
+
+
+@dataclass(eq=False)
+class Request:
+    """Sample indices in delivery order. Several workers fill different parts at once."""
+
+    indices: Ints
+    epoch: int
+    errors: dict[int, BaseException] = field(default_factory=dict)
+    """By position."""
+    located: dict[int, list[Group]] = field(default_factory=dict)
+    """By column, for the columns that had to be probed before planning."""
+
+    def fail(self, position: int, error: BaseException) -> None:
+        """Note why a sample cannot be delivered. The first reason stands."""
+        self.errors.setdefault(position, without_frames(error))
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """Make an exception safe to keep: its frames would hold buffers for as long as it lives."""
+    link: BaseException | None = error
+    seen = set()
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        if not isinstance(link, Error | OSError | MemoryError):
+            link.add_note("".join(traceback.format_tb(link.__traceback__)).rstrip())
+        link.__traceback__ = None
+        link = link.__cause__ or link.__context__
+    return error

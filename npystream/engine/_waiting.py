@@ -1,0 +1,137 @@
+"""Waiting for another thread, from asyncio, trio or a plain thread.
+
+Waking never blocks and never raises, and a wait that is cancelled consumes nothing.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Wake = Callable[[], None]
+
+
+def _on_asyncio() -> bool:
+    try:
+        return asyncio.current_task() is not None or "trio" not in sys.modules
+    except RuntimeError:
+        return False
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def task_alarm() -> tuple[Wake, Callable[[], Awaitable[None]]]:
+    """Return a function for any thread to call, and one that this task awaits until then."""
+    if _on_asyncio():
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has gone
+                loop.call_soon_threadsafe(_resolve, future)
+
+        return wake, lambda: future
+    trio = sys.modules["trio"]
+    token, event = trio.lowlevel.current_trio_token(), trio.Event()
+
+    def wake_trio() -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(event.set)
+
+    return wake_trio, event.wait
+
+
+def thread_alarm() -> tuple[Wake, Callable[[float], bool]]:
+    """Like :func:`task_alarm`, for a thread. The wait takes a time-out, or -1 for none."""
+    lock = threading.Lock()
+    lock.acquire()
+    return lock.release, lambda timeout: lock.acquire(timeout=timeout)
+
+
+async def checkpoint() -> None:
+    """Give the caller's loop one turn. anyio's would import its backend on that loop."""
+    await (asyncio.sleep(0) if _on_asyncio() else sys.modules["trio"].lowlevel.checkpoint())
+
+
+class Promise(Generic[T]):
+    """A result that one thread provides and any number of threads and tasks wait for."""
+
+    __slots__ = ("_lock", "_value", "_wakes", "done", "error")
+
+    _value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._lock = threading.Lock()
+        self._wakes: set[Wake] = set()
+
+    @classmethod
+    def in_thread(cls, function: Callable[[], T], name: str) -> "Promise[T]":
+        """Run ``function`` on a daemon thread of its own."""
+        promise = cls()
+        threading.Thread(target=promise.run, args=(function,), name=name, daemon=True).start()
+        return promise
+
+    def run(self, function: Callable[[], T]) -> None:
+        """Call ``function``, and settle with what it returns or raises."""
+        try:
+            value = function()
+        except BaseException as error:
+            self.fail(error)
+        else:
+            self.keep(value)
+
+    def keep(self, value: T) -> None:
+        """Provide the result."""
+        self._value = value
+        self._settle(None)
+
+    def fail(self, error: BaseException) -> None:
+        """Provide an exception instead."""
+        self._settle(error)
+
+    def result(self) -> T:
+        """Block until there is a result, and return or raise it."""
+        self.join()
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+    def join(self, timeout: float = -1) -> None:
+        """Block until there is a result, or until ``timeout`` seconds have passed."""
+        if not self.done:
+            wake, sleep = thread_alarm()
+            if self._listen(wake):
+                sleep(timeout)
+
+    async def wait(self) -> None:
+        """Wait until there is a result."""
+        if not self.done:
+            wake, sleep = task_alarm()
+            try:
+                if self._listen(wake):
+                    await sleep()
+            finally:
+                self._wakes.discard(wake)
+
+    def _listen(self, wake: Wake) -> bool:
+        with self._lock:
+            if not self.done:
+                self._wakes.add(wake)
+            return not self.done
+
+    def _settle(self, error: BaseException | None) -> None:
+        with self._lock:
+            if self.done:
+                return
+            self.error, self.done = error, True
+            wakes, self._wakes = self._wakes, set()
+        for wake in list(wakes):
+            wake()

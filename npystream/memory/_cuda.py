@@ -1,0 +1,199 @@
+"""Device memory, pinned memory and fences, on CuPy's runtime bindings. No kernel is used."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from npystream.errors import DeviceError
+from npystream.memory._devices import load_cupy
+from npystream.memory._host import HostAllocator
+from npystream.memory._pool import Block, Fence, Lease, Streams
+
+LEGACY_STREAM = 1
+ANY_STREAM = -1
+"""In a lease's streams: a consumer whose streams are unknown has used the block."""
+
+_PER_THREAD_STREAM = 2
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+
+
+class Gpu:
+    """One GPU, as its allocators and its copy stream call it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.index = int(name.removeprefix("cuda:"))
+        self.cupy = load_cupy()
+        self.runtime = self.cupy.cuda.runtime
+        self._events: list[int] = []
+        self._closed = False
+
+    @contextmanager
+    def calls(self, purpose: str) -> Iterator[Any]:
+        """Make this GPU current, and turn CUDA's errors into ours.
+
+        The previous GPU is not restored, because on a new thread that would create a context
+        on GPU 0. Code on a caller's thread goes inside ``cupy.cuda.Device`` as well.
+        """
+        try:
+            self.runtime.setDevice(self.index)
+            yield self.runtime
+        except self.runtime.CUDARuntimeError as error:
+            remedy = (
+                "lower batch_size, prefetch or the engine's memory caps, or keep fewer batches"
+                if error.status == _OUT_OF_MEMORY
+                else "an earlier kernel may have faulted; if this recurs, restart the process"
+            )
+            raise DeviceError(f"{self.name} could not {purpose} ({error}); {remedy}") from error
+
+    def record(self, stream: int) -> int:
+        """Record an event on ``stream``. Call inside :meth:`calls`, and recycle the event."""
+        runtime = self.runtime
+        try:
+            event = self._events.pop()
+        except IndexError:
+            # Without the blocking flag, waiting for an event spins a core.
+            event = runtime.eventCreateWithFlags(
+                runtime.eventBlockingSync | runtime.eventDisableTiming
+            )
+        runtime.eventRecord(event, stream)
+        return event
+
+    def recycle(self, event: int) -> None:
+        """Keep a completed event for the next :meth:`record`."""
+        if self._closed:
+            self.runtime.eventDestroy(event)
+        else:
+            self._events.append(event)
+
+    def close(self) -> None:
+        """Destroy the spare events."""
+        self._closed = True
+        events, self._events = self._events, []
+        with self.calls("destroy its events") as runtime:
+            for event in events:
+                runtime.eventDestroy(event)
+
+
+def note_stream(lease: Lease, handle: int, owner: object) -> None:
+    """Keep the block from reuse until the work on a stream ends. ``owner`` keeps it valid."""
+    # The legacy stream is always fenced, and it waits for every per-thread default stream.
+    if handle not in (0, LEGACY_STREAM, _PER_THREAD_STREAM):
+        lease.streams.setdefault(handle, owner)
+
+
+class _StreamFence:
+    def __init__(self, gpu: Gpu, streams: Streams) -> None:
+        self._gpu = gpu
+        with gpu.calls("fence a released batch"):
+            self._events = [gpu.record(handle) for handle in (LEGACY_STREAM, *streams)]
+        self._lock = threading.Lock()  # an event must not be recycled under a waiter
+
+    def passed(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            with self._gpu.calls("check on a released batch") as runtime:
+                while self._events:
+                    # CuPy's Event.done would take a failure for "not yet".
+                    status = runtime.eventQuery(self._events[-1])
+                    if status == _NOT_READY:
+                        return False
+                    if status:
+                        raise runtime.CUDARuntimeError(status)
+                    self._gpu.recycle(self._events.pop())
+            return True
+        finally:
+            self._lock.release()
+
+    def wait(self) -> None:
+        with self._lock, self._gpu.calls("wait for work on a released batch") as runtime:
+            for event in self._events:
+                runtime.eventSynchronize(event)
+
+
+class _DeviceFence:
+    """Passes once everything queued on the GPU so far has run, on whatever stream."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._failure: DeviceError | None = None
+        self._done = threading.Event()
+
+    def run(self) -> None:
+        try:
+            with self._gpu.calls("wait for work on a released batch") as runtime:
+                runtime.deviceSynchronize()
+        except DeviceError as error:
+            self._failure = error
+        finally:
+            self._done.set()
+
+    def passed(self) -> bool:
+        done = self._done.is_set()
+        if self._failure is not None:
+            raise self._failure
+        return done
+
+    def wait(self) -> None:
+        self._done.wait()
+
+
+class DeviceAllocator:
+    """Blocks on one GPU. They bypass CuPy's pool, which reuses memory without any fence."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.device = gpu.name
+
+    def allocate(self, size: int) -> Block:
+        with self.gpu.calls(f"allocate {size:,} bytes") as runtime:
+            return Block(runtime.malloc(size), size)
+
+    def free(self, block: Block) -> None:
+        with self.gpu.calls("free memory") as runtime:
+            runtime.free(block.address)
+
+    def fence(self, streams: Streams) -> Fence:
+        if ANY_STREAM not in streams:
+            return _StreamFence(self.gpu, streams)
+        fence = _DeviceFence(self.gpu)
+        try:
+            threading.Thread(target=fence.run, name="npystream-fence", daemon=True).start()
+        except RuntimeError:  # no thread to be had
+            fence.run()
+        return fence
+
+    def wrap(self, lease: Lease, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        cupy, block = self.gpu.cupy, lease.block
+        memory = cupy.cuda.UnownedMemory(block.address, block.size, lease, self.gpu.index)
+        # Unlike CuPy's allocating calls, this takes every dtype.
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset))
+
+    def note_current_stream(self, lease: Lease) -> None:
+        """Fence the block on the calling thread's CuPy stream as well."""
+        stream = self.gpu.cupy.cuda.get_current_stream(self.gpu.index)
+        note_stream(lease, stream.ptr, stream)
+
+
+class PinnedAllocator(HostAllocator):
+    """Page-locked host blocks. CuPy's pinned pool has no cap and rounds up to powers of two."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def allocate(self, size: int) -> Block:
+        with self._gpu.calls(f"pin {size:,} bytes of host memory") as runtime:
+            address = runtime.hostAlloc(size, runtime.hostAllocPortable)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        return Block(address, size, np.ctypeslib.as_array(memory))
+
+    def free(self, block: Block) -> None:
+        block.host = None
+        with self._gpu.calls("free pinned memory") as runtime:
+            runtime.freeHost(block.address)

@@ -1,0 +1,117 @@
+"""Which device a name means. Importing this module, or parsing a name, starts no CUDA."""
+
+import ctypes
+import functools
+import os
+import re
+import warnings
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal
+
+from npystream.errors import DeviceError
+
+_DRIVER = "libcuda.so.1"
+_NO_DEVICE = 100
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    """A ``device`` argument, with the GPU that was current where it was given."""
+
+    kind: Literal["auto", "cpu", "cuda"]
+    index: int = 0
+    explicit: bool = True
+    """Whether the caller named the CPU or a GPU's index."""
+
+    @classmethod
+    def parse(cls, device: object) -> "DeviceChoice":
+        """Check a name. A ``torch.device`` prints as one, so it is taken too."""
+        name = str(device)
+        if name == "cpu":
+            return cls("cpu")
+        if name in ("auto", "cuda"):
+            return cls("auto" if name == "auto" else "cuda", _current_gpu(), explicit=False)
+        if match := re.fullmatch(r"cuda:([0-9]+)", name):
+            return cls("cuda", int(match[1]))
+        raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+
+    def resolve(self) -> str:
+        """Return ``"cpu"`` or ``"cuda:N"``. The first call may start CUDA, which is slow.
+
+        Raises:
+            DeviceError: A GPU was asked for and cannot be had.
+        """
+        if self.kind == "cpu" or (self.kind == "auto" and not _usable()):
+            return "cpu"
+        count, trouble, process = _driver_state()
+        if not count:
+            raise DeviceError(
+                f"a GPU was asked for, but {trouble or 'none is visible'}; check nvidia-smi and "
+                'CUDA_VISIBLE_DEVICES, or pass device="cpu"'
+            )
+        if process != os.getpid():
+            raise DeviceError(
+                "CUDA cannot be used in a process forked after it was started; use the "
+                '"spawn" start method, or pass device="cpu"'
+            )
+        if self.index >= count:
+            raise DeviceError(
+                f"cuda:{self.index} was asked for, but the visible GPUs end at cuda:{count - 1}; "
+                "check the index and CUDA_VISIBLE_DEVICES"
+            )
+        load_cupy()
+        return f"cuda:{self.index}"
+
+
+def load_cupy() -> ModuleType:
+    """Import CuPy, or raise :class:`DeviceError` saying how to get it."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            "using a GPU needs CuPy, which could not be imported; install npystream with its "
+            f'cuda12 or cuda13 extra, as nvidia-smi shows, or pass device="cpu" ({error})'
+        ) from error
+    module: ModuleType = cupy
+    return module
+
+
+def _usable() -> bool:
+    count, trouble, _ = _driver_state()
+    if count:
+        try:
+            load_cupy()
+        except DeviceError as error:
+            trouble = str(error)
+        else:
+            return True
+    elif not os.path.exists("/dev/nvidiactl"):
+        return False
+    if trouble:
+        warnings.warn(f"batches stay on the CPU: {trouble}", RuntimeWarning, stacklevel=2)
+    return False
+
+
+@functools.cache
+def _driver_state() -> tuple[int, str | None, int]:
+    """Count the GPUs; say what went wrong, if anything did, and which process asked."""
+    count = ctypes.c_int()
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return 0, f"the NVIDIA driver ({_DRIVER}) is not installed", os.getpid()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    failed = status not in (0, _NO_DEVICE)
+    trouble = f"the NVIDIA driver did not start (CUDA error {status})" if failed else None
+    return count.value, trouble, os.getpid()
+
+
+def _current_gpu() -> int:
+    """This thread's GPU, whichever library chose it. Unlike CuPy, this never starts CUDA."""
+    try:
+        driver = ctypes.CDLL(_DRIVER, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return 0
+    index = ctypes.c_int()
+    return 0 if driver.cuCtxGetDevice(ctypes.byref(index)) else index.value
