@@ -1,0 +1,82 @@
+"""The names, signatures and error types that programs are written against."""
+
+import inspect
+import pickle
+
+import pytest
+
+import npystream as ns
+from samples import python, write
+
+ERRORS = {
+    "ClosedError": RuntimeError,
+    "DeviceError": RuntimeError,
+    "Error": Exception,
+    "FormatError": ValueError,
+    "InvalidDTypeError": TypeError,
+    "LimitError": ValueError,
+    "MismatchError": ValueError,
+    "UnsupportedDTypeError": TypeError,
+}
+ARRAY = "data device dtype nbytes numpy record_stream shape tolist"
+MEMBERS = {
+    "Batch": f"{ARRAY} epoch indices paths shapes valid",
+    "Engine": "aclose close native",
+    "Files": "",
+    "Reader": "aclose close device epoch stats",
+    "Tensor": ARRAY,
+}
+SIGNATURES = {
+    "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
+    "max_header='1MiB')",
+    "Files": "(where, *, pattern=None)",
+    "Reader": "(source, *, batch_size=1, device='auto', prefetch=None, engine=None)",
+}
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_public_names_are_these():
+    assert sorted(ns.__all__) == sorted([*ERRORS, *MEMBERS])
+    assert {n for n in public(ns) if not inspect.ismodule(getattr(ns, n))} == set(ns.__all__)
+    assert {getattr(ns, name).__module__ for name in ns.__all__} == {"npystream"}
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_public_members_are_these_and_are_documented(name):
+    kind = getattr(ns, name)
+    assert public(kind) == set(MEMBERS[name].split())
+    assert kind.__doc__
+    assert [member for member in public(kind) if not getattr(kind, member).__doc__] == []
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_options_and_defaults_are_these(name):
+    parameters = inspect.signature(getattr(ns, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(("name", "builtin"), ERRORS.items())
+def test_errors_derive_from_a_builtin_and_pickle(name, builtin):
+    kind = getattr(ns, name)
+    details = {"role": "output", "found": "a", "expected": "b"} if builtin is TypeError else {}
+    error = pickle.loads(pickle.dumps(kind("what went wrong", path="x.npy", **details)))
+    assert type(error) is kind
+    assert isinstance(error, ns.Error)
+    assert isinstance(error, builtin)
+    assert (error.path, str(error)) == ("x.npy", "x.npy: what went wrong")
+    assert {key: getattr(error, key) for key in details} == details
+
+
+def test_importing_starts_no_thread_and_the_cpu_needs_no_framework(tmp_path):
+    code = """
+        import sys, threading, npystream as ns
+        heavy = {"cupy", "torch", "jax", "kvikio", "trio", "typer"}
+        print(threading.active_count(), sorted(heavy & sys.modules.keys()))
+        (batch,) = ns.Reader(sys.argv[1], device="cpu")
+        print(batch.data.shape, sorted(heavy & sys.modules.keys()))
+    """
+    assert python(code, write(tmp_path / "a.npy")).splitlines() == ["1 []", "(1, 3, 4) []"]
