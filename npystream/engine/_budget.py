@@ -13,6 +13,14 @@ class Cost(NamedTuple):
     """On the host, only while it is being read."""
 
 
+@dataclass(slots=True)
+class Account:
+    """What one party has on the ledger."""
+
+    kept: int = 0
+    passing: int = 0
+
+
 @dataclass
 class Budget:
     """A cap on one kind of memory."""
@@ -20,7 +28,7 @@ class Budget:
     limit: int
     held: int = 0
     slack: int = 0
-    """The blocks that running passes cycle through their callers' hands."""
+    """Blocks that running passes cycle through, which must not be freed between uses."""
 
     def room(self) -> int:
         """Return how many bytes a pool may keep unused."""
@@ -41,7 +49,14 @@ class Ledger:
             return host.held + cost.kept + cost.passing <= host.limit
         return output.held + cost.kept <= output.limit and host.held + cost.passing <= host.limit
 
-    def charge(self, kept: int, passing: int) -> None:
-        """Add to what is held; negative amounts refund."""
-        self.output.held += kept
-        self.host.held += passing
+    def settle(self, account: Account, kept: int, passing: int) -> None:
+        """Set what ``account`` holds. With no call inside, Ctrl-C cannot leave it half done."""
+        self.output.held += kept - account.kept
+        self.host.held += passing - account.passing
+        account.kept, account.passing = kept, passing
+
+    def allow(self, account: Account, kept: int, passing: int) -> None:
+        """Set the slack that ``account`` adds, in the same way."""
+        self.output.slack += kept - account.kept
+        self.host.slack += passing - account.passing
+        account.kept, account.passing = kept, passing

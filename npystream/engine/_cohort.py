@@ -50,6 +50,8 @@ class Cohort:
             groups = [c.locate(request, unknown, access, among) for c in self.columns.values()]
         if parts := _parts(groups, plan, piece):
             gather = Gather(parts, len(windows))
+            if gather.scratch_size:  # the first file did not show that this would be needed
+                self.scratch_bytes = max(self.scratch_bytes, self.sample_bytes)
             gather.run(request, access, gather.files, windows, scratch)
         return access.bytes_read
 

@@ -83,13 +83,15 @@ class Core:
     def close(self) -> Promise[None] | None:
         """Begin to close, and return the end of that if there is anything to wait for."""
         self.abandon()
-        return None if self.forked or self._started is None else self._closed
+        if self.forked or self._started is None or self.scheduler.interrupted:
+            return None
+        return self._closed
 
     def _run(self, scheduler: Scheduler, started: Promise[None], closed: Promise[None]) -> None:
         with self._lock:  # `start` has published the scheduler
             pass
         try:
-            transport = self._open()
+            transport = self._open(scheduler)
         except BaseException as error:
             _running.discard(self)
             started.fail(error)
@@ -103,7 +105,7 @@ class Core:
                 _running.discard(self)
             closed.keep(None)
 
-    def _open(self) -> Transport:
+    def _open(self, scheduler: Scheduler) -> Transport:
         settings = self.settings
         self.device = settings.device.resolve()
         if self.device == "cpu":
@@ -116,6 +118,7 @@ class Core:
                 host_room=self.ledger.host.room,
                 device_room=self.ledger.output.room,
                 depth=settings.threads,
+                on_failure=scheduler.end,
             )
         return self.transport
 

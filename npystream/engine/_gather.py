@@ -40,7 +40,7 @@ class Gather:
     def __init__(self, parts: Sequence[Part], windows: int) -> None:
         self._guessed = parts[0].group.stamps is None
         self._chores: list[_Chore] = []
-        self._scratch_size = 0
+        self.scratch_size = 0
         self._parts = parts
         tables, owners, marks, marked = [], [], [], []
         marks_size = 0
@@ -76,8 +76,8 @@ class Gather:
         marks = bytearray(len(self._marks))
         buffers: list[Buffer] = [*windows, marks]
         spare = None
-        if self._scratch_size:
-            spare = np.asarray(scratch.acquire(self._scratch_size))
+        if self.scratch_size:
+            spare = np.asarray(scratch.acquire(self.scratch_size))
             buffers.append(spare)
         outcome = access.read(files, self._rows, buffers, stat=not self._guessed)
         doubts = self._shortfalls(request, access, files, outcome) if outcome.incomplete else set()
@@ -97,11 +97,11 @@ class Gather:
         recipe, count = group.recipe, len(places)
         if not recipe.plain and recipe.nbytes:
             packed = int(places[-1] - places[0]) == (count - 1) * recipe.nbytes
-            raw = None if packed and recipe.in_place else self._scratch_size
+            raw = None if packed and recipe.in_place else self.scratch_size
             self._chores.append(_Chore(part, raw, packed))
             if raw is not None:
                 buffer, places = scratch, raw + np.arange(count) * recipe.raw_nbytes
-                self._scratch_size += -(-count * recipe.raw_nbytes // 64) * 64
+                self.scratch_size += -(-count * recipe.raw_nbytes // 64) * 64
         return _rows(
             group.files.repeat(len(recipe.runs)),
             (group.starts[:, None] + recipe.runs).reshape(-1),

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from npystream.engine._lane import Exhausted, Lane
-from npystream.engine._waiting import Promise, Wake, checkpoint, task_alarm, thread_alarm
+from npystream.engine._waiting import Promise, Wake, afresh, checkpoint, task_alarm, thread_alarm
 from npystream.errors import ClosedError
 from npystream.memory._cuda import DeviceAllocator
 
@@ -19,6 +19,8 @@ class Host(Protocol):
     """What an iterator needs of its reader."""
 
     def _open(self) -> Promise[Any]: ...
+
+    def _check(self) -> None: ...
 
     def _begin(self, epoch: int) -> Lane: ...
 
@@ -97,8 +99,8 @@ class BatchIterator(Generic[T]):
     def close(self) -> None:
         """Stop the pass now, instead of when the iterator is dropped."""
         self._closed = True
-        if self._lane is not None and not self._lane.core.forked:
-            self._lane.stop(_closed())
+        if self._lane is not None:
+            self._lane.close(_closed())
 
     async def aclose(self) -> None:
         """The same as :meth:`close`, which never blocks."""
@@ -106,9 +108,8 @@ class BatchIterator(Generic[T]):
 
     def __del__(self) -> None:
         lane = self._lane
-        if lane is not None and lane.ending is None:
-            lane.abandoned = True
-            lane.core.scheduler.post(lambda: lane.stop(_closed()))
+        if lane is not None and not lane.drained.done:
+            lane.abandon(_closed())
 
     def _start(self) -> Lane:
         if self._closed:
@@ -118,6 +119,12 @@ class BatchIterator(Generic[T]):
         allocator = lane.transport.blocks.allocator
         if isinstance(allocator, DeviceAllocator):
             self._note_stream = allocator.note_current_stream
+        try:
+            self._reader._check()  # another thread may have closed it before it had this lane
+            lane.start()
+        except BaseException as error:
+            lane.stop(afresh(error) if isinstance(error, ClosedError) else _closed())
+            raise
         return lane
 
     def _take(self, wake: Wake | None) -> T | None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from npystream.engine._budget import Cost
+from npystream.engine._budget import Account
 from npystream.engine._plan import Piece, Plan
 from npystream.engine._planner import Planner
 from npystream.engine._request import Request, without_frames
@@ -32,9 +32,9 @@ class Job:
     The lane's lock guards ``todo``, ``running`` and ``done``.
     """
 
-    def __init__(self, owner: Owner, steps: int, cost: Cost, stock: int) -> None:
+    def __init__(self, owner: Owner, steps: int, stock: int) -> None:
         self.steps = steps
-        self.cost = cost
+        self.account = Account()
         self.todo: deque[Piece] = deque()
         self.running = 1
         self.done = False

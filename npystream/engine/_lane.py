@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from npystream.engine._budget import Cost
+from npystream.engine._budget import Account, Cost
 from npystream.engine._core import Core
 from npystream.engine._job import Job
 from npystream.engine._plan import Piece
@@ -25,7 +25,8 @@ from npystream.engine._planner import Planner
 from npystream.engine._request import Request
 from npystream.engine._scheduler import Work
 from npystream.engine._stats import Tally
-from npystream.engine._waiting import Promise, Wake
+from npystream.engine._waiting import Promise, Wake, afresh
+from npystream.errors import ClosedError
 
 _IN_HAND = 2
 """Blocks with the caller: the one in use, and the one that is being let go."""
@@ -51,7 +52,6 @@ class Lane:
         self.tally = Tally()
         self.ending: BaseException | None = None
         self.abandoned = False
-        """Set by the iterator's finalizer, which can only ask for :meth:`stop` to be called."""
         self.drained: Promise[None] = Promise()
         """Kept once the lane has ended and none of its reads is under way."""
         self._scheduler, self._ledger = core.scheduler, core.ledger
@@ -59,14 +59,20 @@ class Lane:
         self._jobs: deque[Job] = deque()
         self._shared: list[Job] = []
         self._opened = False
-        self._issued = self._retired = self._unfinished = 0
+        self._unfinished: set[Job] = set()
+        self._issued = self._retired = 0
         self._wanted = False
         self._wake: Wake | None = None
-        self._costs: dict[int, Cost] = {}
+        self._allowance = Account()
         self._size_window(prefetch)
+
+    def start(self) -> None:
+        """Begin to prefetch. Call this once the lane has an owner that will stop it."""
+        kept, passing = self._cost(0, self._group)
         with self._scheduler.lock:
-            self._scheduler.add(self)
-            self._ledger.output.slack += self._slack
+            if self.ending is None:
+                self._scheduler.add(self)
+                self._ledger.allow(self._allowance, _IN_HAND * kept, _IN_HAND * passing)
 
     def ready(self) -> bool:
         """Say whether a worker can do something for this lane. Needs the lock."""
@@ -83,11 +89,11 @@ class Lane:
             return functools.partial(job.run, piece)
         first, steps = self._issued, self._next_steps()
         steady = steps == self._group and self._samples(first, steps) == self._full_job
-        job = Job(self, steps, self._cost(first, steps), self._stock if steady else 1)
-        self._ledger.charge(*job.cost)
+        job = Job(self, steps, self._stock if steady else 1)
+        self._ledger.settle(job.account, *self._cost(first, steps))
         self._jobs.append(job)
+        self._unfinished.add(job)
         self._issued += steps
-        self._unfinished += 1
         return functools.partial(job.begin, functools.partial(self._choose, first, steps))
 
     def offer(self, job: Job, pieces: list[Piece]) -> None:
@@ -107,15 +113,16 @@ class Lane:
             if job.running or job.todo:
                 return
             job.conclude()
-            self._unfinished -= 1
+            self._unfinished.discard(job)
+            kept = job.account.kept
             if self.ending is not None:
-                job.batches = []
-                self._ledger.charge(-job.cost.kept, 0)
+                job.batches, kept = [], 0
                 after = self._report_drained
             elif job is self._jobs[0]:
                 after, self._wake = self._wake, None
-            self._ledger.charge(0, -job.cost.passing)
-            if job.cost.passing or self.ending is not None:
+            refund = job.account.passing + job.account.kept - kept
+            self._ledger.settle(job.account, kept, 0)
+            if refund:
                 self._scheduler.ring()
         if after is not None:
             after()
@@ -127,45 +134,63 @@ class Lane:
             Exhausted: There are no more.
             BaseException: Whatever ended the pass, as often as this is called.
         """
-        with self._scheduler.lock:
-            if self.ending is not None:
-                raise self.ending.with_traceback(None)
-            job = self._jobs[0] if self._jobs else None
-            if job is None and self._retired == self.steps:
-                error: BaseException = Exhausted()
-            elif job is None or not job.done:
-                self._wake, self._wanted = wake, True
-                self._scheduler.ring()
-                return None
-            elif (batch := self._pop(job)) is not None:
-                return batch
-            else:
-                assert job.error is not None
-                error = job.error
+        try:
+            with self._scheduler.lock:
+                job = self._jobs[0] if self._jobs else None
+                if self.ending is not None:
+                    error = self.ending
+                elif job is None and self._retired == self.steps:
+                    error = Exhausted()
+                elif job is None or not job.done:
+                    self._wake, self._wanted = wake, True
+                    self._scheduler.ring()
+                    return None
+                elif (batch := self._pop(job)) is not None:
+                    return batch
+                else:
+                    assert job.error is not None
+                    error = job.error
+        except BaseException:  # Ctrl-C, part of the way through
+            self.stop(ClosedError("this pass was interrupted; iterate over the reader again"))
+            raise
         self.stop(error)
-        raise error
+        raise Exhausted if isinstance(error, Exhausted) else afresh(error)
 
     def stop(self, error: BaseException) -> None:
-        """End the pass. Reads under way keep their memory until they end."""
+        """End the pass, or finish ending it. Reads under way keep their memory until they end."""
         with self._scheduler.lock:
-            if self.ending is not None:
-                return
-            self.ending = error
+            if self.ending is None:
+                self.ending = error
             self._scheduler.remove(self)
-            self._ledger.output.slack -= self._slack
+            self._ledger.allow(self._allowance, 0, 0)
             unread, self.queue = self.queue, deque()
             self.tally.count(list(unread), -1)
             for job in self._jobs:
                 job.todo.clear()
                 if not job.running:
-                    self._unfinished -= not job.done
-                    self._ledger.charge(-job.cost.kept, 0 if job.done else -job.cost.passing)
+                    self._unfinished.discard(job)
+                    self._ledger.settle(job.account, 0, 0)
             self._jobs, self._shared = deque(), []
             wake, self._wake = self._wake, None
             self._scheduler.ring()
         if wake is not None:
             wake()
         self._report_drained()
+
+    def abandon(self, error: BaseException) -> None:
+        """Have the scheduler stop the pass. Safe in a finalizer."""
+        self.abandoned = True
+        self._scheduler.post(functools.partial(self.stop, error))
+
+    def close(self, error: BaseException) -> bool:
+        """Stop the pass for the caller. Return whether it is safe to wait for :attr:`drained`."""
+        if self.core.forked:
+            return False
+        if self._scheduler.interrupted:
+            self.abandon(error)
+            return False
+        self.stop(error)
+        return True
 
     def give_up_after(self, seconds: float) -> None:
         """Count a stopped lane as drained by then, even if a read is stuck."""
@@ -187,10 +212,10 @@ class Lane:
             job.batches = []
         self._wanted = False
         if len(self.queue) == 1 and job.error is None:
+            self._ledger.settle(job.account, 0, 0)
             self._jobs.popleft()
             self._opened = False
             self._retired += job.steps
-            self._ledger.charge(-job.cost.kept, 0)
             self._scheduler.ring()
         return self.queue.popleft() if self.queue else None
 
@@ -213,7 +238,6 @@ class Lane:
             pieces = self.planner.pieces(max(self._full_job, 1))
             prefetch = group * (math.ceil((threads + 1) / pieces) + 1)
         self._window = prefetch
-        self._slack = _IN_HAND * self._cost(0, group).kept
         jobs = self._length // (group * batch_size)
         # Host blocks cost nothing until they are touched, so only a GPU's are worth stocking.
         on_gpu = self._ledger.output is not self._ledger.host
@@ -236,13 +260,9 @@ class Lane:
         return min(steps * batch_size, self._length - first * batch_size)
 
     def _cost(self, first: int, steps: int) -> Cost:
-        samples = self._samples(first, steps)
-        cost = self._costs.get(samples)
-        if cost is None:
-            staged = self._ledger.output is not self._ledger.host
-            cost = self.planner.cost(samples, staged=staged, threads=self._scheduler.threads)
-            self._costs[samples] = cost
-        return cost
+        staged = self._ledger.output is not self._ledger.host
+        samples, threads = self._samples(first, steps), self._scheduler.threads
+        return self.planner.cost(samples, staged=staged, threads=threads)
 
     def _choose(self, first: int, steps: int) -> Request:
         start = first * self.planner.batch_size

@@ -20,6 +20,7 @@ class Planner:
         self.batch_size = batch_size
         self.cohorts = [Cohort(dict(enumerate(columns)), max_header=max_header)]
         self._plans: dict[int, Plan] = {}
+        self._kept: dict[int, int] = {}
         self._large = [
             number
             for number, cohort in enumerate(self.cohorts)
@@ -37,9 +38,12 @@ class Planner:
 
     def cost(self, samples: int, *, staged: bool, threads: int) -> Cost:
         """Return the memory that a job of ``samples`` needs."""
-        full, rest = divmod(samples, self.batch_size)
-        sizes = [column.expected.nbytes for column in self.columns]
-        kept = sum(block_size(full * aligned(self.batch_size * s) + rest * s) for s in sizes)
+        kept = self._kept.get(samples)
+        if kept is None:
+            full, rest = divmod(samples, self.batch_size)
+            sizes = [column.expected.nbytes for column in self.columns]
+            kept = sum(block_size(full * aligned(self.batch_size * s) + rest * s) for s in sizes)
+            self._kept[samples] = kept
         passing = 0
         for cohort in self.cohorts:
             at_once = min(samples, 2 * threads * cohort.piece_length)

@@ -185,8 +185,10 @@ class Reader:
     def _stop(self) -> list[Lane]:
         self._notice_fork()
         self._closed = True
-        lanes = list(self._lanes)
+        error = ClosedError("the reader is closed; make a new Reader")
+        if self._opening is not None:
+            self._opening.fail(error)
+        lanes = [lane for lane in list(self._lanes) if lane.close(error)]
         for lane in lanes:
-            lane.stop(ClosedError("the reader is closed; make a new Reader"))
             lane.give_up_after(GRACE)
         return lanes

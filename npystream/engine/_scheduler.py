@@ -59,7 +59,7 @@ class Scheduler:
     """Runs the work of many lanes, fairly, on ``threads`` workers."""
 
     def __init__(self, threads: int) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # never re-entered; it is an RLock to know its owner
         self.threads = threads
         self._process = os.getpid()
         self._lanes: deque[Lane] = deque()
@@ -123,6 +123,15 @@ class Scheduler:
         self.post(arm)
         if self.ended:
             call()
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the caller has broken into the engine's own code, and must not lock or wait.
+
+        A collected generator can call ``close`` on any thread at any point, as can a signal.
+        """
+        owned: bool = self.lock._is_owned()  # type: ignore[attr-defined]
+        return owned or threading.current_thread().name.startswith("npystream-")
 
     @property
     def ended(self) -> bool:

@@ -4,11 +4,14 @@ Waking never blocks and never raises, and a wait that is cancelled consumes noth
 """
 
 import asyncio
+import copy
 import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
+
+from npystream.errors import Error
 
 T = TypeVar("T")
 Wake = Callable[[], None]
@@ -59,17 +62,29 @@ async def checkpoint() -> None:
     await (asyncio.sleep(0) if _on_asyncio() else sys.modules["trio"].lowlevel.checkpoint())
 
 
-class Promise(Generic[T]):
-    """A result that one thread provides and any number of threads and tasks wait for."""
+def afresh(error: BaseException) -> BaseException:
+    """Return a kept error for raising. The kept one must not gain the caller's frames."""
+    if not isinstance(error, Error) and type(error).__module__ != "builtins":
+        return error.with_traceback(None)  # an unknown class may not survive copying
+    twin = copy.copy(error)
+    twin.__cause__ = error.__cause__
+    return twin
 
-    __slots__ = ("_lock", "_value", "_wakes", "done", "error")
+
+class Promise(Generic[T]):
+    """A result that one thread provides and any number of threads and tasks wait for.
+
+    It takes no lock, so a finalizer or a signal handler may settle it. The first result stands.
+    """
+
+    __slots__ = ("_claims", "_value", "_wakes", "done", "error")
 
     _value: T
 
     def __init__(self) -> None:
         self.done = False
         self.error: BaseException | None = None
-        self._lock = threading.Lock()
+        self._claims = [None]
         self._wakes: set[Wake] = set()
 
     @classmethod
@@ -101,7 +116,7 @@ class Promise(Generic[T]):
         """Block until there is a result, and return or raise it."""
         self.join()
         if self.error is not None:
-            raise self.error
+            raise afresh(self.error)
         return self._value
 
     def join(self, timeout: float = -1) -> None:
@@ -122,16 +137,12 @@ class Promise(Generic[T]):
                 self._wakes.discard(wake)
 
     def _listen(self, wake: Wake) -> bool:
-        with self._lock:
-            if not self.done:
-                self._wakes.add(wake)
-            return not self.done
+        self._wakes.add(wake)  # before looking at `done`, which `_settle` sets before it wakes
+        return not self.done
 
     def _settle(self, error: BaseException | None) -> None:
-        with self._lock:
-            if self.done:
-                return
+        with suppress(IndexError, KeyError):  # settled already; nobody left to wake
+            self._claims.pop()
             self.error, self.done = error, True
-            wakes, self._wakes = self._wakes, set()
-        for wake in list(wakes):
-            wake()
+            while True:
+                self._wakes.pop()()

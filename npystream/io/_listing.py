@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from npystream.io._search import find
 
 _PATH = (str, bytes, os.PathLike)
+_PACKED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,7 @@ class Where(ABC):
         """Check a source's arguments and note the working directory. No file is touched.
 
         An iterable is consumed here and keeps its order; a set, which has none, is sorted.
+        The items of a long sequence are checked when it is listed.
 
         Raises:
             TypeError: ``where`` is not a path or paths, or ``pattern`` is not a string.
@@ -116,7 +118,8 @@ class Where(ABC):
             raise ValueError(f"where={reprlib.repr(where)} is empty; give at least one path")
         if isinstance(where, Set) and not isinstance(where, type({}.keys())):
             paths = sorted(os.fsdecode(_encode(path, "an item of where")) for path in paths)
-        return _Paths(_pack(paths), cwd)
+        # Packing many paths would hold up the caller's event loop.
+        return _Paths(_pack(paths) if len(paths) <= _PACKED_AT_ONCE else tuple(paths), cwd)
 
     @abstractmethod
     def list(self) -> Listing:
@@ -146,11 +149,13 @@ class _Search(Where):
 class _Paths(Where):
     """Paths given one by one. A missing one fails when it is read."""
 
-    packed: bytes = field(repr=False)
+    paths: bytes | tuple[Any, ...] = field(repr=False)
     cwd: str
 
     def list(self) -> Listing:
-        return Listing._unpack(self.packed, self.cwd)
+        if isinstance(self.paths, bytes):
+            return Listing._unpack(self.paths, self.cwd)
+        return Listing.of(self.paths, self.cwd)
 
 
 def _check_pattern(pattern: object) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -153,6 +153,13 @@ class DeviceAllocator:
 
     def allocate(self, size: int) -> Block:
         with self.gpu.calls(f"allocate {size:,} bytes") as runtime:
+            try:
+                return Block(runtime.malloc(size), size)
+            except runtime.CUDARuntimeError as error:
+                cache = self.gpu.cupy.get_default_memory_pool()
+                if error.status != _OUT_OF_MEMORY or not cache.free_bytes():
+                    raise
+            cache.free_all_blocks()
             return Block(runtime.malloc(size), size)
 
     def free(self, block: Block) -> None:
@@ -161,7 +168,8 @@ class DeviceAllocator:
 
     def fence(self, streams: Streams) -> Fence:
         if ANY_STREAM not in streams:
-            return _StreamFence(self.gpu, streams)
+            with suppress(DeviceError):  # such as a stream of another GPU
+                return _StreamFence(self.gpu, streams)
         fence = _DeviceFence(self.gpu)
         try:
             threading.Thread(target=fence.run, name="npystream-fence", daemon=True).start()

@@ -4,6 +4,7 @@ A lease's finalizer may not lock or call CUDA, and a lease may outlive its engin
 thread per process does the freeing.
 """
 
+import logging
 import os
 import threading
 import time
@@ -34,7 +35,10 @@ class _Janitor:
 
     def run(self) -> None:
         while True:
-            self._round()
+            try:
+                self._round()
+            except Exception:
+                logging.getLogger("npystream").exception("could not free unused memory")
 
     def _round(self) -> None:
         pools = [self.pools.get()]

@@ -79,7 +79,10 @@ class PinnedTransport:
 
     name = "pinned"
 
-    def __init__(self, device: str, *, host_room: Room, device_room: Room, depth: int) -> None:
+    def __init__(
+        self, device: str, *, host_room: Room, device_room: Room, depth: int, on_failure: Done
+    ) -> None:
+        self._on_failure = on_failure
         self._gpu = gpu = Gpu(device)
         self.blocks = Pool(DeviceAllocator(gpu), device_room)
         self._slots = Pool(PinnedAllocator(gpu), lambda: host_room() - self.scratch.unused)
@@ -142,8 +145,12 @@ class PinnedTransport:
             raise
 
     def _watch(self) -> None:
-        while self._finish(self._copies.get()):
-            pass
+        while True:
+            try:
+                if not self._finish(self._copies.get()):
+                    return
+            except BaseException as error:  # no waiter may be left behind
+                self._on_failure(error)
 
     def _finish(self, copy: _Copy | None) -> bool:
         if copy is None:
