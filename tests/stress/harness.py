@@ -360,6 +360,8 @@ def no_blocking_calls():
 
     with pytest.MonkeyPatch.context() as patch:
         detector = blockbuster.BlockBuster("npystream")
+        # A source must note the directory when it is made, and Linux answers that from memory.
+        detector.functions["os.getcwd"].can_block_in("npystream/io/_listing.py", "of")
         patch.setattr(
             blockbuster, "asyncio", types.SimpleNamespace(get_running_loop=get_running_loop)
         )
