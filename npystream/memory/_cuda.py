@@ -53,19 +53,30 @@ class Gpu:
 
     def record(self, stream: int) -> int:
         """Record an event on ``stream``. Call inside :meth:`calls`, and recycle the event."""
-        runtime = self.runtime
         try:
             event = self._events.pop()
         except IndexError:
-            # Without the blocking flag, waiting for an event spins a core.
-            event = runtime.eventCreateWithFlags(
-                runtime.eventBlockingSync | runtime.eventDisableTiming
-            )
-        runtime.eventRecord(event, stream)
+            event = self._new_event()
+        try:
+            self.runtime.eventRecord(event, stream)
+        except BaseException:
+            self.recycle(event)
+            raise
         return event
 
+    def stock_events(self, count: int) -> None:
+        """Make ``count`` spare events now, so that none is made in mid-stream."""
+        with self.calls("create events"):
+            while len(self._events) < count:
+                self._events.append(self._new_event())
+
+    def _new_event(self) -> int:
+        # Without the blocking flag, waiting for an event spins a core.
+        flags = self.runtime.eventBlockingSync | self.runtime.eventDisableTiming
+        return int(self.runtime.eventCreateWithFlags(flags))
+
     def recycle(self, event: int) -> None:
-        """Keep a completed event for the next :meth:`record`."""
+        """Keep an event that nobody waits for for the next :meth:`record`."""
         if self._closed:
             self.runtime.eventDestroy(event)
         else:
@@ -90,15 +101,17 @@ def note_stream(lease: Lease, handle: int, owner: object) -> None:
 class _StreamFence:
     def __init__(self, gpu: Gpu, streams: Streams) -> None:
         self._gpu = gpu
-        with gpu.calls("fence a released batch"):
-            self._events = [gpu.record(handle) for handle in (LEGACY_STREAM, *streams)]
+        self._events: list[int] = []
+        with gpu.calls("fence a released batch"), self._giving_up():
+            for handle in (LEGACY_STREAM, *streams):
+                self._events.append(gpu.record(handle))
         self._lock = threading.Lock()  # an event must not be recycled under a waiter
 
     def passed(self) -> bool:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            with self._gpu.calls("check on a released batch") as runtime:
+            with self._gpu.calls("check on a released batch") as runtime, self._giving_up():
                 while self._events:
                     # CuPy's Event.done would take a failure for "not yet".
                     status = runtime.eventQuery(self._events[-1])
@@ -115,6 +128,15 @@ class _StreamFence:
         with self._lock, self._gpu.calls("wait for work on a released batch") as runtime:
             for event in self._events:
                 runtime.eventSynchronize(event)
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            while self._events:
+                self._gpu.recycle(self._events.pop())
+            raise
 
 
 class _DeviceFence:

@@ -12,6 +12,7 @@ A block is in exactly one state: idle, leased, returned or fenced. The invariant
 
 import os
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,7 @@ Streams = dict[int, object]
 
 ALIGNMENT = 256
 """Every array handed out starts on such a boundary, which is what XLA and DLPack ask for."""
+_LINGER = 0.02
 
 
 @dataclass(slots=True, eq=False)
@@ -129,6 +131,8 @@ class Pool:
         """
         size = block_size(nbytes)
         block = self._reuse(size, exact=stock > 1)
+        if block is None and 1 < stock <= self._owned[size]:
+            block = self._linger(size)
         if block is None:
             block = self._make_room(size) or self._allocate(size)
         lease = Lease(self, block)
@@ -166,6 +170,15 @@ class Pool:
                 return None
             self.unused -= blocks[-1].size
             return blocks.pop()  # the last one in is the likeliest to be in the CPU's cache
+
+    def _linger(self, size: int) -> Block | None:
+        """Give fences a moment: even on an idle stream, a new one does not pass at once."""
+        deadline = time.monotonic() + _LINGER
+        while any(block.size == size for block, _ in self._fenced) and time.monotonic() < deadline:
+            time.sleep(_LINGER / 100)
+            if block := self._reuse(size, exact=True):
+                return block
+        return self._reuse(size, exact=True)
 
     def _collect(self) -> None:
         """Move returned blocks behind their fences, and those whose fences passed to idle."""

@@ -15,6 +15,9 @@ Write = Callable[[list[Bytes]], None]
 Done = Callable[[BaseException | None], None]
 Room = Callable[[], int]
 
+_EVENTS_PER_WORKER = 4
+"""One for its copy, and the rest for the fences of the blocks that it keeps in circulation."""
+
 
 class Span(NamedTuple):
     """A range of bytes in a leased block."""
@@ -96,6 +99,7 @@ class PinnedTransport:
             self._stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
         self._thread = threading.Thread(target=self._watch, name="npystream-copies", daemon=True)
         try:
+            gpu.stock_events(_EVENTS_PER_WORKER * (depth + 4))
             self._thread.start()
         except BaseException:
             self._destroy_stream()
@@ -168,8 +172,10 @@ class PinnedTransport:
 
     def _await_copy(self, event: int) -> None:
         with self._gpu.calls("finish copying a batch") as runtime:
-            runtime.eventSynchronize(event)
-            self._gpu.recycle(event)
+            try:
+                runtime.eventSynchronize(event)
+            finally:
+                self._gpu.recycle(event)
 
     def _settle(self, leases: list[Lease]) -> None:
         """After a failure, let go of ``leases`` only if their copy is known to have ended."""
