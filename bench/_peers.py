@@ -32,13 +32,19 @@ class Peer:
     run: Callable[[list[str], int, Consume], None]
 
 
-def stream(paths: list[str], batch_size: int, consume: Consume) -> None:
-    """Make npystream's pass, with a new engine and all options at their defaults."""
+def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool = False) -> None:
+    """Make npystream's pass with all options at their defaults.
+
+    The default engine keeps its buffers from one reader to the next. A ``fresh`` engine has to
+    fault in new ones.
+    """
 
     async def main() -> None:
-        async with ns.Engine(device="cpu") as engine:
-            async for batch in ns.Reader(paths, batch_size=batch_size, engine=engine):
-                consume(batch.data)
+        engine = ns.Engine(device="cpu") if fresh else None
+        async for batch in ns.Reader(paths, batch_size=batch_size, device="cpu", engine=engine):
+            consume(batch.data)
+        if engine is not None:
+            await engine.aclose()
 
     asyncio.run(main())
 
@@ -66,6 +72,7 @@ def _dali(
 
 PEERS = (
     Peer("npystream", "default", "npystream", stream),
+    Peer("npystream", "new engine", "npystream", partial(stream, fresh=True)),
     Peer("np.load", "default", "numpy", _np_load),
     Peer("dali", "default", "nvidia.dali", partial(_dali, mmap=True, dynamic=True)),
     Peer("dali", "no mmap", "nvidia.dali", partial(_dali, mmap=False, dynamic=True)),

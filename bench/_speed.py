@@ -72,7 +72,8 @@ def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str,
                 "seconds": times,
             }
         )
-    ours = best.pop("npystream")
+    del best["npystream"]  # for which the default counts, not the best mode
+    ours = statistics.median(next(t for p, t in seconds.items() if p.loader == "npystream"))
     return {
         "workload": workload.name,
         "files": workload.files,

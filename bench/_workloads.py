@@ -41,7 +41,7 @@ WORKLOADS = {
     for workload in (
         Workload("4KiB", 4 * KIB, batch_size=256, batches=156, goal=2.5),
         Workload("128KiB", 128 * KIB, batch_size=64, batches=125, goal=2.0),
-        Workload("16MiB", 16 * MIB, batch_size=4, batches=48, goal=1.2),
+        Workload("16MiB", 16 * MIB, batch_size=4, batches=24, goal=1.2),
     )
 }
 

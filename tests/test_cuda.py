@@ -206,6 +206,7 @@ def test_closing_during_a_copy_keeps_both_of_its_ends(rig):
 def test_a_cuda_failure_is_a_device_error_and_the_next_pass_works(rig, sim, call):
     samples = rig.samples(4)
     reader = rig.reader(samples, prefetch=0)
+    cupy.get_default_memory_pool().free_all_blocks()  # or a failed malloc is tried again
     sim.fail(call, 2)
     with pytest.raises(ns.DeviceError, match="cuda:0 could not"):
         next(iter(reader))

@@ -5,7 +5,6 @@ import weakref
 from typing import Self, final
 
 from npystream.engine._core import Core, Settings
-from npystream.engine._cpus import usable_cores
 from npystream.engine._options import byte_size, whole_number
 from npystream.io import _table
 from npystream.memory._devices import DeviceChoice
@@ -40,7 +39,7 @@ class Engine:
         max_header: int | str = "1MiB",
     ) -> None:
         if threads is None:
-            threads = min(max(len(usable_cores()), 2), _MOST_THREADS)
+            threads = min(max(_cores(), 2), _MOST_THREADS)
         settings = Settings(
             device=DeviceChoice.parse(device),
             threads=whole_number("threads", threads, minimum=1),
@@ -85,6 +84,11 @@ class Engine:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 _defaults: dict[str, Engine] = {}

@@ -30,6 +30,9 @@ from npystream.errors import ClosedError
 
 _IN_HAND = 2
 """Blocks with the caller: the one in use, and the one that is being let go."""
+_CUSHION_BYTES = 64 << 20
+_CUSHION_JOBS = 16
+"""Reading this far ahead keeps the workers busy while the caller's thread waits for a core."""
 
 
 class Exhausted(Exception):
@@ -236,7 +239,8 @@ class Lane:
         self._full_job = self._samples(0, group)
         if prefetch is None:
             pieces = self.planner.pieces(max(self._full_job, 1))
-            prefetch = group * (math.ceil((threads + 1) / pieces) + 1)
+            cushion = min(_CUSHION_BYTES // self._cost(0, group).kept, _CUSHION_JOBS)
+            prefetch = group * max(math.ceil((threads + 1) / pieces) + 1, cushion)
         self._window = prefetch
         jobs = self._length // (group * batch_size)
         # Host blocks cost nothing until they are touched, so only a GPU's are worth stocking.

@@ -25,7 +25,6 @@ from typing import Protocol
 
 import anyio
 
-from npystream.engine._cpus import keep_to, share_cores
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError
 
@@ -180,8 +179,8 @@ class Scheduler:
 
         with outbox, mailbox:
             self._send = lambda message: loop.call_soon_threadsafe(deliver, message)
-            for cores in share_cores(self.threads):
-                self._hire(cores)
+            for _ in range(self.threads):
+                self._hire()
             started.keep(None)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._supervise)
@@ -209,15 +208,13 @@ class Scheduler:
                     self._activity = anyio.Event()
             with suppress(RuntimeError):  # no thread to be had; the next tick tries again
                 for _ in range(missing):
-                    self._hire(None)
+                    self._hire()
             if quiet >= _QUIET_TICKS:
                 await self._activity.wait()
                 quiet = 0
 
-    def _hire(self, cores: set[int] | None) -> None:
-        worker = threading.Thread(
-            target=self._work, args=(cores,), name="npystream-worker", daemon=True
-        )
+    def _hire(self) -> None:
+        worker = threading.Thread(target=self._work, name="npystream-worker", daemon=True)
         with self.lock:
             self._workers[worker] = math.inf
         try:
@@ -227,9 +224,8 @@ class Scheduler:
                 del self._workers[worker]
             raise
 
-    def _work(self, cores: set[int] | None) -> None:
+    def _work(self) -> None:
         me = threading.current_thread()
-        keep_to(cores)
         try:
             while self._work_once(me):
                 pass
