@@ -138,6 +138,17 @@ def test_odd_types_are_read_without_a_warning(descr):
     assert_agrees(npy(literal(descr)))
 
 
+def test_float8_that_numpy_cannot_read_back_is_void():
+    float8 = pytest.importorskip("ml_dtypes").float8_e5m2
+    assert b"'<f1'" in saved(np.zeros(3, float8))
+    assert parse(saved(np.zeros(3, float8))).dtype == np.dtype("V1")
+
+    def record(leaf):
+        return np.dtype([("a", leaf), ("b", ">i2"), ("c", [("d", leaf, (2,))])])
+
+    assert parse(saved(np.zeros(3, record(float8)))).dtype == record("V1")
+
+
 def test_subarray_type_is_dropped_when_there_are_no_items(tmp_path):
     path = tmp_path / "x.npy"
     path.write_bytes(npy(literal("('<f4', (2,))", "(0, 3)")))
@@ -147,7 +158,7 @@ def test_subarray_type_is_dropped_when_there_are_no_items(tmp_path):
 @pytest.mark.parametrize("version", [(1, 0), (2, 0)])
 def test_truncation_anywhere_gives_both_byte_counts(version):
     data = saved(np.arange(6.0), version)
-    for size in range(len(data)):
+    for size in range(1, len(data)):
         with pytest.raises(FormatError, match=rf"^x.npy: truncated.*\d+ bytes.*found {size} bytes"):
             parse(data[:size])
 

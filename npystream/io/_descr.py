@@ -2,6 +2,7 @@
 
 It gives what ``np.load`` gives, but checks each part before NumPy sees it: ``np.dtype`` warns about
 old spellings, divides by a datetime's divisor unchecked, and in some releases lets sizes wrap.
+One type more is read: ``<f1``, which ``np.save`` writes for float8_e5m2 and NumPy cannot read back.
 """
 
 import math
@@ -99,6 +100,8 @@ class _Builder:
             if match["flexible"]:
                 _check_itemsize(int(match["width"] or 0) * (4 if match["flexible"] == "U" else 1))
                 spelling = text.replace("a", "S")
+            elif text[len(match["order"]) :] == "f1":
+                spelling = "V1"  # as the other 8-bit floats are saved
             elif text.startswith("a", len(match["order"])):
                 raise _invalid(text)
             self._scalars[text] = _numpy_dtype(spelling, text)

@@ -18,8 +18,9 @@ from npystream.dtypes._names import describe
 from npystream.errors import Error, FormatError, LimitError, UnsupportedDTypeError
 from npystream.io._descr import to_dtype
 from npystream.io._literal import damaged, parse_literal, quote
+from npystream.io._sniff import HEAD, half_written, not_an_array
+from npystream.io._sniff import MAGIC as MAGIC
 
-MAGIC = b"\x93NUMPY"
 PREFIX = 12
 """This many leading bytes always suffice for :func:`header_size`."""
 MAX_DIMS = 63
@@ -61,11 +62,13 @@ class Header:
 def header_size(prefix: bytes, *, size: int, max_header: int, path: str | None) -> int:
     """Return the data offset of a file of ``size`` bytes, given its first ``PREFIX`` or more.
 
+    Given up to ``HEAD`` bytes, it can better say what a file is when it is not an array.
+
     Raises:
         FormatError: It is not an array file, has an unknown version, or ends within its header.
         LimitError: The offset is greater than ``max_header``.
     """
-    offset = _bounds(bytes(prefix[:PREFIX]), path)[1]
+    offset = _bounds(bytes(prefix[:HEAD]), size, path)[1]
     if size < offset:
         raise _truncated(f"a header of {offset} bytes", size, path)
     if offset > max_header:
@@ -113,20 +116,15 @@ def _truncated(expected: str, size: int, path: str | None) -> FormatError:
     )
 
 
-def _bounds(prefix: bytes, path: str | None) -> tuple[int, int]:
+def _bounds(prefix: bytes, size: int, path: str | None) -> tuple[int, int]:
     """Return where the header's text starts and ends."""
-    if not MAGIC.startswith(prefix[: len(MAGIC)]):
-        remedy = "save the array with np.save, or leave this file out"
-        if prefix.startswith((b"PK\3\4", b"PK\5\6")):
-            remedy = "it is a zip archive such as an .npz, so extract its .npy members"
-        elif prefix.startswith(b"version http"):
-            remedy = "it looks like a Git LFS pointer, so run `git lfs pull`"
-        raise FormatError(
-            f"not an .npy array file: it starts with {prefix[:8]!r}, expected {MAGIC!r}; {remedy}",
-            path=path,
-        )
+    if not size or not MAGIC.startswith(prefix[: len(MAGIC)]):
+        raise not_an_array(prefix, size=size, path=path)
     version = prefix[6:8]
     if len(version) == 2 and version not in _TEXT_START:
+        if error := half_written(prefix[:8]):
+            error.path = path
+            raise error
         raise FormatError(
             f"unknown .npy version {version[0]}.{version[1]}, expected 1.0, 2.0 or 3.0; "
             "save the array again with np.save",
@@ -139,7 +137,7 @@ def _bounds(prefix: bytes, path: str | None) -> tuple[int, int]:
 
 
 def _parse(raw: bytes) -> Header:
-    start, offset = _bounds(raw[:PREFIX], None)
+    start, offset = _bounds(raw[:HEAD], len(raw), None)
     if len(raw) < offset:
         raise _truncated(f"a header of {offset} bytes", len(raw), None)
     if match := _NUMPY_SPELLING.fullmatch(raw, start, offset):
@@ -151,7 +149,10 @@ def _parse(raw: bytes) -> Header:
         text = raw[start:offset].decode("utf-8" if raw[6] == 3 else "latin-1")
     except UnicodeDecodeError as error:
         raise damaged(f"byte {start + error.start} is not UTF-8, as version 3 requires") from None
-    fields = parse_literal(text)
+    try:
+        fields = parse_literal(text)
+    except FormatError as error:
+        raise half_written(raw[start:offset]) or error from None
     if not isinstance(fields, dict) or fields.keys() != _KEYS:
         raise damaged(f"found {quote(fields)}, expected a dict with the keys {sorted(_KEYS)}")
     shape, fortran = fields["shape"], fields["fortran_order"]
