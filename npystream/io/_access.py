@@ -2,17 +2,22 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.errors import FormatError
 from npystream.io import _table
+from npystream.io._archive import Archive
 from npystream.io._listing import Listing
+from npystream.io._stored import Read
 
 Ints = NDArray[np.int64]
 Buffer = bytearray | NDArray[np.uint8]
 
+_OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
 _DESCRIPTORS = "raise the limit with ulimit -n, or give the engine fewer threads"
 _REMEDIES = {
     errno.ENOENT: "check the path, and that nothing has moved or deleted the file",
@@ -25,6 +30,15 @@ _REMEDIES = {
 }
 
 
+def changed(path: str) -> FormatError:
+    """Return the error for a file that is no longer what its header said."""
+    return FormatError(
+        "the file was changed, replaced or cut short after its header was read; finish writing "
+        "files before reading them, then make a new source",
+        path=path,
+    )
+
+
 class Access:
     """Runs read tables over one listing, and counts their bytes. For one thread at a time."""
 
@@ -32,15 +46,74 @@ class Access:
         self.listing = listing
         self.max_header = max_header
         self.bytes_read = 0
+        self._held: dict[int, int] = {}
+        self._archives: dict[int, tuple[list[int], Archive]] = {}
 
     def read(
         self, files: Ints, rows: Ints, buffers: Sequence[Buffer], *, stat: bool = False
     ) -> _table.Outcome:
         """Run a table; see :func:`npystream.io._table.read_table`."""
         listing = self.listing
-        outcome = _table.read_table(listing.blob, listing.starts, files, rows, buffers, stat=stat)
+        fds = None
+        if self._held:
+            fds = np.array([self._held.get(file, -1) for file in files.tolist()], np.int32)
+        outcome = _table.read_table(
+            listing.blob, listing.starts, files, rows, buffers, fds=fds, stat=stat
+        )
         self.bytes_read += outcome.bytes_read
         return outcome
+
+    def reader(self, file: int) -> Read:
+        """Return a function that reads one range of ``file`` whole.
+
+        It raises the error from :meth:`failure`, or from :func:`changed` if the file ends first.
+        """
+        files = np.array([file], np.int64)
+
+        def read(offset: int, length: int) -> bytes:
+            buffer = np.empty(length, np.uint8)
+            outcome = self.read(files, np.array([[0, offset, length, 0, 0]], np.int64), [buffer])
+            if outcome.incomplete:
+                got = int(outcome.got[0])
+                raise self.failure(file, got) if got < 0 else changed(self.listing.path(file))
+            return buffer.tobytes()
+
+        return read
+
+    @contextmanager
+    def holding(self, files: Ints | Sequence[int]) -> Iterator[None]:
+        """Keep ``files`` open, for every read in the block to borrow. Blocks may nest.
+
+        A file that cannot be opened is left for its read to report.
+        """
+        blob, opened = self.listing.blob, []
+        try:
+            for file in map(int, files):
+                if file not in self._held:
+                    start = int(self.listing.starts[file])
+                    opened.append(file)
+                    with suppress(OSError):
+                        path = blob[start : blob.index(0, start)]
+                        self._held[file] = os.open(path, _OPEN_FLAGS)
+            yield
+        finally:
+            for file in opened:
+                self._archives.pop(file, None)
+                if file in self._held:
+                    # Nothing was written, and the descriptor is released even by a failed close.
+                    with suppress(OSError):
+                        os.close(self._held.pop(file))
+
+    def archive(self, file: int, stamp: Ints) -> Archive:
+        """Return the directory of ``file``, parsed once while it is held and has this stamp."""
+        key = stamp.tolist()
+        if (cached := self._archives.get(file)) and cached[0] == key:
+            return cached[1]
+        path = self.listing.path(file)
+        archive = Archive(self.reader(file), key[0], max_header=self.max_header, path=path)
+        if file in self._held:
+            self._archives[file] = (key, archive)
+        return archive
 
     def failure(self, file: int, got: int) -> OSError:
         """Return the error behind a row's negative result."""

@@ -238,6 +238,60 @@ static PyObject *reverse_items(PyObject *Py_UNUSED(module), PyObject *array)
     return run_walk(ns_reverse_items, array, array);
 }
 
+/* The loop sees only a checked copy of `places`, which another thread cannot change. */
+static int sum_ranges(const Py_buffer *data, const Py_buffer *places, Py_ssize_t length,
+                      uint32_t seed, const Py_buffer *sums)
+{
+    Py_ssize_t count = places->shape[0];
+    if (sums->shape[0] != count)
+        return REFUSE("sums must have one entry per place");
+    int64_t *starts = PyMem_New(int64_t, (size_t)count);
+    if (starts == NULL) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    int status = 0;
+    for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
+        starts[i] = ((const int64_t *)places->buf)[i];
+        if (length < 0 || starts[i] < 0 || starts[i] > data->len - length)
+            status = REFUSE("range %zd does not fit the buffer", i);
+    }
+    if (status == 0 && count > 0) {
+        const unsigned char *bytes = data->buf;
+        PyThreadState *state = length > RELEASE_GIL_ABOVE / count ? PyEval_SaveThread() : NULL;
+        for (Py_ssize_t i = 0; i < count; i++)
+            ((uint32_t *)sums->buf)[i] =
+                length ? ns_crc32(seed, bytes + starts[i], (size_t)length) : seed;
+        if (state != NULL)
+            PyEval_RestoreThread(state);
+    }
+    PyMem_Free(starts);
+    return status;
+}
+
+static PyObject *crc32_rows(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer data, places = {0}, sums = {0};
+    PyObject *places_object, *sums_object;
+    Py_ssize_t length;
+    unsigned int seed;
+    if (!PyArg_ParseTuple(args, "y*OnIO:crc32_rows", &data, &places_object, &length, &seed,
+                          &sums_object))
+        return NULL;
+    int done = get_integers(places_object, &places, "places", 8, 0, 0) == 0 &&
+               get_integers(sums_object, &sums, "sums", 4, 0, PyBUF_WRITABLE) == 0 &&
+               sum_ranges(&data, &places, length, seed, &sums) == 0;
+    PyBuffer_Release(&sums);
+    PyBuffer_Release(&places);
+    PyBuffer_Release(&data);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *has_crc32(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(ns_crc32_is_fast());
+}
+
 static PyMethodDef methods[] = {
     {"read_rows", read_rows, METH_VARARGS,
      "Run a read table, fill got and stamps, and return (incomplete rows, bytes read)."},
@@ -245,17 +299,20 @@ static PyMethodDef methods[] = {
      "Copy the raw items of one strided array to another that does not overlap it."},
     {"reverse_items", reverse_items, METH_O,
      "Reverse the bytes of every item of a strided array, in place."},
+    {"crc32_rows", crc32_rows, METH_VARARGS, "Fill sums with the CRC-32 of each range."},
+    {"has_crc32", has_crc32, METH_NOARGS, "Whether crc32_rows is fast on this processor."},
     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "npystream.io._native",
-    .m_doc = "The loops that run without the GIL: file reads, byte swaps and strided copies.",
+    .m_doc = "The loops that run without the GIL: reads, swaps, strided copies and checksums.",
     .m_methods = methods,
 };
 
 PyMODINIT_FUNC PyInit__native(void)
 {
+    ns_crc32_prepare();
     return PyModuleDef_Init(&definition);
 }

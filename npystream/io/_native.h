@@ -47,4 +47,13 @@ void ns_copy_items(ns_walk *walk);
 /* Reverse the bytes of every item in place: `src` and `dst` describe the same array. */
 void ns_reverse_items(ns_walk *walk);
 
+/* Fill the tables of `ns_crc32`. Call it first. */
+void ns_crc32_prepare(void);
+
+/* Whether this processor multiplies without carries. If not, zlib is faster than `ns_crc32`. */
+int ns_crc32_is_fast(void);
+
+/* Continue the checksum `seed` over `data`, as zlib's crc32 does. */
+uint32_t ns_crc32(uint32_t seed, const unsigned char *data, size_t length);
+
 #endif

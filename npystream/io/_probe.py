@@ -4,24 +4,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npystream.errors import Error, FormatError
+from npystream.errors import Error, MismatchError
 from npystream.io import _table
 from npystream.io._access import Access, Ints
-from npystream.io._npy import PREFIX, Header, check_size, header_size, parse_header
+from npystream.io._access import changed as changed
+from npystream.io._npy import PREFIX, check_size, header_size, parse_header
+from npystream.io._npz import MAGICS
+from npystream.io._stored import Stored
 
 _GLANCE = 256
 """Bytes read before a header's length is known. Only records have longer headers."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """An array in a file."""
-
-    header: Header
-    start: int
-    """The file offset of the data."""
-    marks: tuple[tuple[int, bytes], ...]
-    """Bytes, by offset, which prove that another file holds its array in just this way."""
 
 
 @dataclass
@@ -36,17 +28,12 @@ class Probe:
     errors: dict[int, Exception] = field(default_factory=dict)
 
 
-def changed(path: str) -> FormatError:
-    """Return the error for a file that is no longer what its header said."""
-    return FormatError(
-        "the file was changed, replaced or cut short after its header was read; finish writing "
-        "files before reading them, then make a new source",
-        path=path,
-    )
+def probe(access: Access, files: Ints, member: str | None = None) -> Probe:
+    """Read the headers of ``files``: of the array ``member``, or the only one, in an archive.
 
-
-def probe(access: Access, files: Ints) -> Probe:
-    """Read the headers of ``files``. The parser sees each distinct header once."""
+    Archives are known by their first bytes, not their names. The parser sees each distinct
+    ``.npy`` header once.
+    """
     count = len(files)
     heads = np.zeros((count, _GLANCE), np.uint8)
     rows = np.zeros((count, 5), np.int64)
@@ -63,7 +50,7 @@ def probe(access: Access, files: Ints) -> Probe:
             if outcome.got[k] < 0:
                 raise access.failure(files[k], int(outcome.got[k]))
             head = heads[k, : outcome.got[k]].tobytes()
-            stored = _parse(access, int(files[k]), head, int(found.stamps[k, 0]))
+            stored = _parse(access, int(files[k]), head, found.stamps[k], member)
         except (Error, OSError) as error:
             found.errors[k] = error
             return None
@@ -73,7 +60,7 @@ def probe(access: Access, files: Ints) -> Probe:
     for alike in _group(heads):
         stored = examine(int(alike[0]))
         rest = alike[1:]
-        if stored is not None and stored.start <= _GLANCE and len(rest):
+        if stored is not None and stored.size is None and stored.start <= _GLANCE and len(rest):
             whole = found.stamps[rest, 0] >= stored.start + stored.header.nbytes
             whole &= outcome.got[rest] >= stored.start
             found.which[rest[whole]] = known[stored]
@@ -101,19 +88,21 @@ def _group(heads: np.ndarray) -> list[Ints]:
     return groups_of(np.unique(bare.view(f"V{_GLANCE}")[:, 0], return_inverse=True)[1])
 
 
-def _parse(access: Access, file: int, head: bytes, size: int) -> Stored:
-    path = access.listing.path(file)
+def _parse(access: Access, file: int, head: bytes, stamp: Ints, member: str | None) -> Stored:
+    if head.startswith(MAGICS):
+        with access.holding([file]):
+            return access.archive(file, stamp).open(member)
+    path, size = access.listing.path(file), int(stamp[0])
     if len(head) < min(size, PREFIX):
         raise changed(path)
     offset = header_size(head, size=size, max_header=access.max_header, path=path)
-    if offset > len(head):
-        buffer = bytearray(offset)
-        outcome = access.read(np.array([file]), np.array([[0, 0, offset, 0, 0]]), [buffer])
-        if outcome.incomplete:
-            got = int(outcome.got[0])
-            raise access.failure(file, got) if got < 0 else changed(path)
-        head = bytes(buffer)
-    raw = head[:offset]
+    if member is not None:
+        raise MismatchError(
+            f"member={member!r} was given, but this is a plain .npy file, not an .npz archive; "
+            "drop member=, or leave this file out",
+            path=path,
+        )
+    raw = head[:offset] if offset <= len(head) else access.reader(file)(0, offset)
     header = parse_header(raw, path=path)
     check_size(header, size, path=path)
     return Stored(header, offset, ((0, raw),))
