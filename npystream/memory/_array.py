@@ -4,22 +4,28 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from npystream.dtypes._enums import EnumDType
 from npystream.dtypes._names import describe
+from npystream.dtypes._table import require
+from npystream.errors import MismatchError
 from npystream.memory._cuda import DeviceAllocator, note_stream
+from npystream.memory._dlpack import HOST, DeviceExport, dlpack_device, host_capsule
+from npystream.memory._export import cuda_array_interface, stream_handle, to_jax, to_torch
 from npystream.memory._pool import Lease
 
 
 class Array:
     """A typed range of a leased block, in C order and native byte order."""
 
-    __slots__ = ("__weakref__", "_data", "_dtype", "_lease", "_offset", "_shape")
+    __slots__ = ("__weakref__", "_data", "_dtype", "_enum", "_lease", "_offset", "_shape")
 
     _lease: Lease
     _offset: int
     _shape: tuple[int, ...]
-    _dtype: np.dtype[Any]
+    _dtype: np.dtype[Any]  # the storage type, also for an enum
+    _enum: EnumDType | None
     _data: Any
 
     @property
@@ -34,9 +40,9 @@ class Array:
         return self._data
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of the values."""
-        return self._dtype
+    def dtype(self) -> np.dtype[Any] | EnumDType:
+        """The type of the values. An enum's ``data`` and exports have its ``storage`` type."""
+        return self._dtype if self._enum is None else self._enum
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,18 +71,115 @@ class Array:
         return np.ndarray(self._shape, self._dtype, raw)
 
     def tolist(self) -> Any:
-        """Return the values as nested Python lists."""
-        return self.numpy().tolist()
+        """Return the values as nested Python lists, with members for an enum's values.
+
+        Raises:
+            MismatchError: A value, such as one written through ``data``, is not in the enum.
+        """
+        values = self.numpy()
+        if self._enum is None:
+            return values.tolist()
+        enum = self._enum.enum
+        known = {member.value: member for member in enum}
+        try:
+            members = [known[value] for value in values.ravel().tolist()]
+        except KeyError as error:
+            raise MismatchError(
+                f"{error.args[0]} is not a value of the enum {enum.__name__}; use "
+                ".numpy().tolist() for the plain integers"
+            ) from None
+        return np.fromiter(members, object, len(members)).reshape(values.shape).tolist()
+
+    def torch(self) -> Any:
+        """Return a ``torch.Tensor`` that shares this memory and keeps it alive.
+
+        On a GPU the memory is not reused before the work on PyTorch's current stream has ended.
+        Declare other streams with :meth:`record_stream`; PyTorch's own method ignores this memory.
+
+        Raises:
+            UnsupportedDTypeError: PyTorch has no such type.
+            DeviceError: The data is on a GPU, and PyTorch cannot use CUDA.
+            ModuleNotFoundError: PyTorch is not installed.
+        """
+        return to_torch(self, self.data, self._lease)
+
+    def jax(self) -> Any:
+        """Return a ``jax.Array`` that shares this memory, or a copy if it is not aligned for JAX.
+
+        JAX takes its arrays to be immutable, so do not write to ``data`` afterwards. On a GPU the
+        memory is not reused before all the work queued on that GPU has ended.
+
+        Raises:
+            UnsupportedDTypeError: JAX has no such type, or would narrow it.
+            DeviceError: The data is on a GPU, and JAX cannot use CUDA.
+            ModuleNotFoundError: JAX is not installed.
+        """
+        return to_jax(self, self.data, self._lease)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack_device(self._lease)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Return a capsule that keeps the memory alive, and fence it on ``stream``.
+
+        Raises:
+            UnsupportedDTypeError: DLPack cannot carry the type.
+            BufferError: ``dl_device`` is another GPU, or takes a copy and ``copy`` is false.
+        """
+        data, allocator = self.data, self._lease.allocator
+        require(self._dtype, "dlpack")
+        here = self.__dlpack_device__()
+        target = here if dl_device is None else tuple(dl_device)
+        if target not in (here, HOST):
+            raise BufferError(
+                f"data on {self.device} cannot be exported to the DLPack device {target}; "
+                "read it with that device=, or move it after importing it"
+            )
+        if not isinstance(allocator, DeviceAllocator):
+            if stream not in (None, -1):
+                raise ValueError(f"stream must be None for data on the CPU, not {stream!r}")
+            return host_capsule(data.copy() if copy else data, max_version, copied=bool(copy))
+        if target == HOST:
+            if copy is not None and not copy:
+                raise BufferError(
+                    f"data on {self.device} reaches the CPU only as a copy; leave out copy=False"
+                )
+            return host_capsule(self.numpy(), max_version, copied=True)
+        export = DeviceExport(data, self._lease, allocator.gpu)
+        if copy:
+            export = export.copy()
+        return export.__dlpack__(stream=stream, max_version=max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        allocator = self._lease.allocator
+        if not isinstance(allocator, DeviceAllocator):
+            raise AttributeError("data on the CPU has no __cuda_array_interface__")
+        return cuda_array_interface(self.data, self._lease, allocator.gpu)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        data = self.data
+        if not isinstance(data, np.ndarray):
+            raise TypeError(
+                f"the data is on {self.device}, and is not copied to the host implicitly; call "
+                '.numpy() for a copy, use .data for the CuPy array, or read with device="cpu"'
+            )
+        return np.array(data, dtype, copy=copy)
 
     def record_stream(self, stream: object) -> None:
-        """Declare a further CuPy or PyTorch stream that uses this memory.
+        """Declare a further CuPy, PyTorch or ``__cuda_stream__`` stream that uses this memory.
 
         Once the last view has gone, the memory is not reused before the work queued on that
         stream has ended. Host memory is used by no stream, so on the CPU nothing is left to do.
         """
-        handle = getattr(stream, "ptr", getattr(stream, "cuda_stream", None))
-        if not isinstance(handle, int):
-            raise TypeError(f"expected a cupy.cuda.Stream or a torch.cuda.Stream, not {stream!r}")
+        handle = stream_handle(stream)
         allocator = self._lease.allocator
         if not isinstance(allocator, DeviceAllocator):
             return
@@ -89,5 +192,7 @@ class Array:
         note_stream(self._lease, handle, stream)
 
     def __repr__(self) -> str:
-        kind = type(self).__name__
-        return f"<{kind} of {describe(self._dtype)}, shape {self.shape}, on {self.device}>"
+        kind, name = type(self).__name__, describe(self._dtype)
+        if self._enum is not None:
+            name = f"enum {self._enum.enum.__name__} ({name})"
+        return f"<{kind} of {name}, shape {self.shape}, on {self.device}>"
