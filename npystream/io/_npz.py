@@ -152,7 +152,7 @@ def local_size(head: bytes, entry: Entry) -> int:
         raise damaged(f"found {magic!r} at byte {entry.local}, expected a local header")
     if head[LOCAL.size : LOCAL.size + named] != entry.raw_name or named != len(entry.raw_name):
         raise damaged("its local header and the directory give different names")
-    return LOCAL.size + named + int(extras)
+    return LOCAL.size + len(entry.raw_name) + int(extras)
 
 
 def local_noise(local: bytes, entry: Entry) -> Iterator[Span]:

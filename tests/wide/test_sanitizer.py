@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = ["test_read_loop.py", "test_rearrange.py"]
+TESTS = ["test_checksum.py", "test_read_loop.py", "test_rearrange.py"]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1"]
 
 RUN_TESTS = """
