@@ -51,7 +51,7 @@ _KINDS: dict[bytes, tuple[str, str]] = {
         "zlib-compressed data, as joblib writes",
         f"if you trust it, load it with the program that wrote it {_SAVE}",
     ),
-    rb"PK(?:\3\4|\5\6)": (
+    rb"PK(?:\x03\x04|\x05\x06)": (
         "a zip archive inside an archive",
         "extract it, and read it as a file of its own",
     ),
