@@ -2,9 +2,12 @@
 
 import sys
 import zlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from npystream.dtypes._enums import DType
 
 _FOREIGN = {"little": {">": "big-endian "}, "big": {"<": "little-endian "}}[sys.byteorder]
 _MAX_FIELDS = 8
@@ -13,12 +16,14 @@ _MAX_DEPTH = 3
 _MAX_RECORD = 400
 
 
-def describe(dtype: np.dtype[Any]) -> str:
+def describe(dtype: "DType") -> str:
     """Return a short readable name, such as ``complex64`` or ``big-endian float32``.
 
     A record lists its fields, with offsets and size unless it is packed. A record too large to
     spell out ends with a checksum of its layout, so that two such records read differently.
     """
+    if not isinstance(dtype, np.dtype):
+        return f"enum {dtype.enum.__name__} ({dtype.storage.name})"
     whole = _name(dtype, brief=False)
     if dtype.base.names is None or len(whole) <= _MAX_RECORD:
         return whole

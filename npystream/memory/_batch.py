@@ -1,5 +1,6 @@
 """Several samples of one type on one device."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,25 +9,40 @@ from typing import Any, SupportsIndex, final
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.dtypes._enums import DType, EnumDType, storage_of
+from npystream.errors import MismatchError
 from npystream.memory._array import Array
 from npystream.memory._pool import Lease
 from npystream.memory._tensor import Tensor, lend_tensor
 
 Ints = NDArray[np.int64]
+Cut = tuple[int, int, tuple[Any, ...]]
+"""A batch's first sample, byte offset and shape. The shape has ``None`` where samples may vary."""
 
 
 @dataclass(slots=True)
 class Origin:
-    """Where a run of samples came from. The batches cut from the run share it."""
+    """What is known of each sample of a run. The batches cut from the run share it.
 
-    indices: Ints
-    epoch: int
-    paths: Callable[[Ints], list[str]]
+    Attributes:
+        valid: ``None`` where all are.
+        shapes: One row per sample, before padding; ``None`` where all have the batch's.
+        offsets: Where in the block each sample starts, for cuts whose shape holds ``None``.
+            The samples of one cut follow one another without gaps.
+    """
+
+    indices: Ints | None
+    epoch: int | None
+    paths: Callable[[Ints], list[Any]] | None
+    valid: NDArray[np.bool_] | None = None
+    shapes: Ints | None = None
+    offsets: Ints | None = None
+    tags: list[Any] | None = None
 
 
 @final
 class Batch(Array):
-    """Samples of one type, stacked along axis 0, on the CPU or a GPU."""
+    """Samples of one type along axis 0, on the CPU or a GPU. They may differ in shape."""
 
     __slots__ = ("_first", "_origin")
 
@@ -41,54 +57,133 @@ class Batch(Array):
         position = operator.index(index)
         if not -len(self) <= position < len(self):
             raise IndexError(f"index {position} is outside a batch of {len(self)} samples")
-        offset = self._offset + position % len(self) * (self.nbytes // len(self))
-        return lend_tensor(self._lease, offset, self._shape[1:], self._dtype)
+        position %= len(self)
+        if self._ragged:
+            shapes, offsets = self._origin.shapes, self._origin.offsets
+            assert shapes is not None
+            assert offsets is not None
+            shape = tuple(shapes[self._first + position].tolist())
+            offset = int(offsets[self._first + position])
+        else:
+            shape, offset = self._shape[1:], self._offset + position * (self.nbytes // len(self))
+        return lend_tensor(self._lease, offset, shape, self._enum or self._dtype)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
     @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of each sample."""
-        return [self._shape[1:]] * len(self)
+    def data(self) -> Any:
+        """The values, as a ``numpy.ndarray`` or a ``cupy.ndarray``. Nothing is copied.
+
+        The memory is yours: it is not reused while this array or any view of it lives.
+
+        Raises:
+            MismatchError: The batch is ragged.
+        """
+        if self._data is not None:
+            return self._data
+        if self._ragged:
+            shapes = self.shapes
+            odd = next((i for i, shape in enumerate(shapes) if shape != shapes[0]), 0)
+            raise MismatchError(
+                f"a ragged batch is not one array: sample 0 has shape {shapes[0]} but sample "
+                f"{odd} has {shapes[odd]}; take the samples one by one with batch[i], or read "
+                'with ragged="pad"'
+            )
+        return super().data
 
     @property
-    def indices(self) -> Ints:
-        """Each sample's index in its source."""
-        return self._origin.indices[self._first : self._first + len(self)].copy()
+    def shape(self) -> tuple[Any, ...]:
+        """The length of each axis, or ``None`` where the samples differ."""
+        return self._shape
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values in bytes."""
+        if self._ragged:
+            return sum(map(math.prod, self.shapes)) * self._dtype.itemsize
+        return super().nbytes
+
+    def tolist(self) -> Any:
+        """Return the values as nested Python lists, with enum members for an enum."""
+        return [sample.tolist() for sample in self] if self._ragged else super().tolist()
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each sample, before any padding."""
+        shapes = self._origin.shapes
+        if shapes is None:
+            return [self._shape[1:]] * len(self)
+        return list(map(tuple, shapes[self._span].tolist()))
+
+    @property
+    def indices(self) -> Ints | None:
+        """Each sample's index in its source; ``None`` unless the batch is a reader's."""
+        indices = self._origin.indices
+        return None if indices is None else indices[self._span].copy()
 
     @property
     def valid(self) -> NDArray[np.bool_]:
         """Which places hold a real sample."""
-        return np.ones(len(self), bool)
+        valid = self._origin.valid
+        return np.ones(len(self), bool) if valid is None else valid[self._span].copy()
 
     @property
-    def paths(self) -> list[str]:
-        """The file that each sample came from."""
-        return self._origin.paths(self.indices)
+    def paths(self) -> list[str] | None:
+        """The file that each sample came from; ``None`` unless they came from files."""
+        paths, indices = self._origin.paths, self.indices
+        return None if paths is None or indices is None else paths(indices)
 
     @property
-    def epoch(self) -> int:
-        """The pass over the data that this batch belongs to."""
+    def tags(self) -> list[Any] | None:
+        """The tag that each sample was put with; ``None`` unless they came from a feed."""
+        tags = self._origin.tags
+        return None if tags is None else tags[self._span]
+
+    @property
+    def epoch(self) -> int | None:
+        """The pass over the data that this batch belongs to; ``None`` unless it is a reader's."""
         return self._origin.epoch
 
+    @property
+    def _ragged(self) -> bool:
+        return None in self._shape
 
-def lend_batches(
-    lease: Lease,
-    dtype: np.dtype[Any],
-    origin: Origin,
-    cuts: Sequence[tuple[int, int, tuple[int, ...]]],
-) -> list[Batch]:
-    """Make a batch for each (first sample, byte offset, shape) of bytes already in place."""
+    @property
+    def _span(self) -> slice:
+        return slice(self._first, self._first + self._shape[0])
+
+
+def lend_batches(lease: Lease, dtype: DType, origin: Origin, cuts: Sequence[Cut]) -> list[Batch]:
+    """Make a batch for each cut of bytes already in place."""
+    storage, enum = storage_of(dtype), dtype if isinstance(dtype, EnumDType) else None
+    if origin.offsets is not None:
+        cuts = [_measured(cut, origin) if None in cut[2] else cut for cut in cuts]
     batches = []
     for first, offset, shape in cuts:
         batch = object.__new__(Batch)
         batch._lease = lease
         batch._offset = offset
         batch._shape = shape
-        batch._dtype = dtype
+        batch._dtype = storage
+        batch._enum = enum
         batch._origin = origin
         batch._first = first
         batch._data = None
         batches.append(batch)
     return batches
+
+
+def _measured(cut: Cut, origin: Origin) -> Cut:
+    """Keep ``None`` only on the axes where this cut's samples do differ."""
+    first, _, (count, *_) = cut
+    assert origin.shapes is not None
+    assert origin.offsets is not None
+    return first, int(origin.offsets[first]), _outline(origin.shapes[first : first + count])
+
+
+def _outline(shapes: Ints) -> tuple[Any, ...]:
+    agree = (shapes == shapes[0]).all(axis=0)
+    return len(shapes), *(
+        int(n) if same else None for n, same in zip(shapes[0], agree, strict=True)
+    )

@@ -1,9 +1,8 @@
 """One array on one device."""
 
-from typing import Any, final
+from typing import final
 
-import numpy as np
-
+from npystream.dtypes._enums import DType, EnumDType, storage_of
 from npystream.memory._array import Array
 from npystream.memory._pool import Lease
 
@@ -15,9 +14,11 @@ class Tensor(Array):
     __slots__ = ()
 
 
-def lend_tensor(lease: Lease, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+def lend_tensor(lease: Lease, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """Make a tensor over bytes that are already in place."""
     tensor = object.__new__(Tensor)
-    tensor._lease, tensor._offset, tensor._shape, tensor._dtype = lease, offset, shape, dtype
+    tensor._lease, tensor._offset, tensor._shape = lease, offset, shape
+    tensor._dtype = storage_of(dtype)
+    tensor._enum = dtype if isinstance(dtype, EnumDType) else None
     tensor._data = None
     return tensor
