@@ -1,5 +1,6 @@
 """Stream NumPy files into typed CPU and GPU batches: ``async for batch in Reader("scans/")``."""
 
+from npystream.dtypes._enums import EnumDType
 from npystream.engine._engine import Engine
 from npystream.engine._reader import Reader
 from npystream.engine._sources import Files
@@ -21,6 +22,7 @@ __all__ = [
     "ClosedError",
     "DeviceError",
     "Engine",
+    "EnumDType",
     "Error",
     "Files",
     "FormatError",

@@ -18,10 +18,11 @@ ERRORS = {
     "MismatchError": ValueError,
     "UnsupportedDTypeError": TypeError,
 }
-ARRAY = "data device dtype nbytes numpy record_stream shape tolist"
+ARRAY = "data device dtype jax nbytes numpy record_stream shape tolist torch"
 MEMBERS = {
-    "Batch": f"{ARRAY} epoch indices paths shapes valid",
+    "Batch": f"{ARRAY} epoch indices paths shapes tags valid",
     "Engine": "aclose close native",
+    "EnumDType": "enum storage",
     "Files": "",
     "Reader": "aclose close device epoch stats",
     "Tensor": ARRAY,
@@ -29,7 +30,7 @@ MEMBERS = {
 SIGNATURES = {
     "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
     "max_header='1MiB')",
-    "Files": "(where, *, pattern=None)",
+    "Files": "(where, *, pattern=None, member=None, field=None, view=None, dtype=None)",
     "Reader": "(source, *, batch_size=1, device='auto', prefetch=None, engine=None)",
 }
 

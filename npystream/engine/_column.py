@@ -1,17 +1,22 @@
 """A source bound to its files: what its samples must be, and where each one is."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from npystream.dtypes._enums import DType
 from npystream.dtypes._names import describe
-from npystream.engine._recipe import Recipe, recipe_for
-from npystream.engine._request import Group, Marks, Request
-from npystream.errors import MismatchError
+from npystream.engine._recipe import Recipe
+from npystream.engine._request import Group, Request
+from npystream.engine._selection import Layout, Selection, recipe_for
+from npystream.engine._waiting import afresh
+from npystream.errors import Error, MismatchError
 from npystream.io._access import Access, Ints
 from npystream.io._probe import groups_of, probe
+from npystream.io._stored import Stored
 
 _PATIENCE = 1024
 """How many unreadable files may come before the first readable one."""
@@ -21,6 +26,7 @@ _PATIENCE = 1024
 class Expected:
     """What every sample must be, and the file that set it."""
 
+    target: DType
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     path: str
@@ -29,24 +35,30 @@ class Expected:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def objection(self, recipe: Recipe, path: str) -> MismatchError | None:
-        """Return why the sample in ``path`` cannot join the others, if it cannot."""
+    def check(self, recipe: Recipe) -> None:
+        """Raise, without a path, if a sample cannot join the others."""
         if recipe.dtype == self.dtype and recipe.shape == self.shape:
-            return None
-        return MismatchError(
-            f"holds {describe(recipe.dtype)} of shape {recipe.shape}, but {self.path} holds "
-            f"{describe(self.dtype)} of shape {self.shape}; the samples of a source must agree, "
-            "so save this file again to match or leave it out",
-            path=path,
+            return
+        remedy = "pass dtype= to cast them to one type, or " if recipe.dtype != self.dtype else ""
+        raise MismatchError(
+            f"holds {describe(recipe.target)} of shape {recipe.shape}, but {self.path} holds "
+            f"{describe(self.target)} of shape {self.shape}; the samples of a source must agree, "
+            f"so {remedy}save this file again to match or leave it out"
         )
 
 
-class Guess(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Guess:
     """How the next files probably hold their arrays."""
 
     recipe: Recipe
-    start: int
-    marks: Marks
+    stored: Stored
+
+
+def at(path: str, error: Error) -> BaseException:
+    """Return a copy of ``error`` that names a file."""
+    error.path = path
+    return afresh(error)
 
 
 class FileColumn:
@@ -56,21 +68,22 @@ class FileColumn:
     afterwards. The guess follows the majority of the files lately probed.
     """
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, selection: Selection, access: Access) -> None:
         """Probe files until one is readable, or raise the first one's error."""
-        self.listing = listing = access.listing
-        first_error = None
-        for files in np.split(np.arange(min(len(listing), _PATIENCE)), [1, 32]):
-            found = probe(access, files) if len(files) else None
-            if found is None:
-                break
-            first_error = first_error or found.errors.get(0)
-            for k in np.flatnonzero(found.which >= 0)[:1].tolist():
-                stored = found.kinds[found.which[k]]
-                self.typical = recipe = recipe_for(stored.header)
-                self.expected = Expected(recipe.dtype, recipe.shape, listing.path(files[k]))
-                self.guess: Guess | None = Guess(recipe, stored.start, stored.marks)
-                return
+        self.listing = access.listing
+        self.selection = selection
+        self.guess: Guess | None = None
+        first_error: BaseException | None = None
+        for file in range(min(len(self.listing), _PATIENCE)):
+            found = probe(access, np.array([file]), selection.member)
+            error: BaseException | None = found.errors.get(0)
+            if error is None:
+                try:
+                    self._settle(found.kinds[0], self.listing.path(file))
+                    return
+                except Error as refusal:
+                    error = at(self.listing.path(file), refusal)
+            first_error = first_error or error
         assert first_error is not None
         raise first_error
 
@@ -81,29 +94,42 @@ class FileColumn:
         """Return the file of each sample."""
         return [self.listing.path(index) for index in indices.tolist()]
 
-    def locate(self, request: Request, positions: Ints, access: Access, among: int) -> list[Group]:
-        """Probe the samples at ``positions``, which are some of ``among`` being read together."""
+    def locate(self, request: Request, positions: Ints, access: Access) -> list[Group]:
+        """Probe the samples at ``positions``. Those that cannot be read fail in ``request``."""
         files = request.indices[positions]
-        found = probe(access, files)
+        found = probe(access, files, self.selection.member)
         for k, error in found.errors.items():
             request.fail(int(positions[k]), error)
         groups = []
-        guess = self.guess if len(positions) - len(found.errors) <= among / 2 else None
-        for members in groups_of(found.which):
-            if found.which[members[0]] < 0:
+        for alike in groups_of(found.which):
+            if found.which[alike[0]] < 0:
                 continue
-            stored = found.kinds[found.which[members[0]]]
-            recipe = recipe_for(stored.header)
-            if self.expected.objection(recipe, ""):
-                for k in members.tolist():
-                    objection = self.expected.objection(recipe, self.listing.path(files[k]))
-                    assert objection is not None
-                    request.fail(int(positions[k]), objection)
+            stored = found.kinds[found.which[alike[0]]]
+            try:
+                recipe = recipe_for(Layout.of(stored.header), self.selection)
+                self.expected.check(recipe)
+            except Error as refusal:
+                for k in alike.tolist():
+                    request.fail(int(positions[k]), at(self.listing.path(files[k]), refusal))
                 continue
-            starts = np.full(len(members), stored.start)
-            stamps = found.stamps[members]
-            groups.append(Group(recipe, positions[members], files[members], starts, stamps))
-            if len(members) > among / 2:
-                guess = Guess(recipe, stored.start, stored.marks)
-        self.guess = guess
+            starts, stamps = np.full(len(alike), stored.start), found.stamps[alike]
+            groups.append(Group(recipe, stored, positions[alike], files[alike], starts, stamps))
         return groups
+
+    def revise(self, groups: list[Group], among: int) -> None:
+        """Reconsider the guess, now that ``groups`` out of ``among`` samples had to be probed."""
+        counts: Counter[Stored] = Counter()
+        for group in groups:
+            counts[group.stored] += len(group.positions)
+        if counts.total() > among / 2:
+            ((stored, count),) = counts.most_common(1)
+            recipe = next(group.recipe for group in groups if group.stored == stored)
+            self.guess = Guess(recipe, stored) if count > among / 2 and stored.marks else None
+
+    def _settle(self, stored: Stored, path: str) -> None:
+        self.typical = recipe = recipe_for(Layout.of(stored.header), self.selection)
+        self.archived = stored.size is not None or stored.stream is not None or not stored.marks
+        self.expected = Expected(recipe.target, recipe.dtype, recipe.shape, path)
+        self.guess = Guess(recipe, stored) if stored.marks else None
+        if self.selection.dtype is not None:
+            self.selection = replace(self.selection, dtype=recipe.target, settled=True)

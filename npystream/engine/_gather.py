@@ -1,64 +1,41 @@
 """One read table over one listing: built from groups, run, proved and finished."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from npystream.engine._request import Group, Request
+from npystream.engine._finish import Chore, Part, Workshop, chore_for
+from npystream.engine._request import Request
 from npystream.io._access import Access, Buffer, Ints
 from npystream.io._probe import changed
 from npystream.io._table import BUFFER, DEST, FILE, LENGTH, OFFSET, Outcome
 from npystream.memory._pool import Bytes, Pool
 
-
-class Part(NamedTuple):
-    """A group, and where its samples go."""
-
-    group: Group
-    window: int
-    places: Ints
-    """Each sample's offset in the window."""
-
-
-class _Chore(NamedTuple):
-    """A part that needs work after its reads."""
-
-    part: Part
-    raw: int | None
-    """Where in the scratch block it is read to; ``None`` if it is read to its place."""
-    packed: bool
-    """Whether its places are back to back."""
+_CRC_BYTES = 4
 
 
 class Gather:
     """The reads for some parts, in file order, so that each file is opened once.
 
-    A gather holds no memory and does not change, so one for guessed groups serves many jobs.
+    Its buffers are the windows, then the marks, the checksums and the scratch block. A gather
+    holds no memory and does not change, so one for guessed groups serves many jobs.
     """
 
     def __init__(self, parts: Sequence[Part], windows: int) -> None:
-        self._guessed = parts[0].group.stamps is None
-        self._chores: list[_Chore] = []
-        self.scratch_size = 0
         self._parts = parts
-        tables, owners, marks, marked = [], [], [], []
-        marks_size = 0
-        for part in parts:
-            group, count = part.group, len(part.places)
-            for offset, expected in group.marks:
-                places = marks_size + np.arange(count) * len(expected)
-                tables.append(_rows(group.files, offset, len(expected), windows, places))
-                owners.append(group.positions)
-                marks.append(expected * count)
-                marked.append((marks_size, len(expected), group.positions))
-                marks_size += len(expected) * count
-            tables.append(self._payload_rows(part, scratch=windows + 1))
-            owners.append(group.positions.repeat(len(group.recipe.runs)))
-        self._marks, self._marked = b"".join(marks), marked
-        rows = np.concatenate(tables)
+        self._windows = windows
+        self._guessed = parts[0].group.stamps is None
+        self._stat = not self._guessed or any(part.group.needs_size for part in parts)
+        self._chores: list[Chore] = []
+        self._marks = b""
+        self._marked: list[tuple[int, int, Ints]] = []
+        self._checksums = 0
+        self.scratch_size = 0
+        tables = [table for part in parts for table in self._tables(part)]
+        rows = np.concatenate([rows for rows, _ in tables])
         order = np.lexsort((rows[:, OFFSET], rows[:, FILE]))
-        self._rows, self._owners = rows[order], np.concatenate(owners)[order]
+        self._rows = rows[order]
+        self._owners = np.concatenate([owners for _, owners in tables])[order]
         files = self._rows[:, FILE]
         opens = np.concatenate(([True], files[1:] != files[:-1]))
         self.files: Ints = files[opens]
@@ -73,42 +50,65 @@ class Gather:
         Failures go to ``request``. Return the positions for which a guess was wrong; their places
         hold garbage.
         """
-        marks = bytearray(len(self._marks))
-        buffers: list[Buffer] = [*windows, marks]
-        spare = None
+        marks, checksums = bytearray(len(self._marks)), bytearray(self._checksums * _CRC_BYTES)
+        buffers: list[Buffer] = [*windows, marks, checksums]
         if self.scratch_size:
-            spare = np.asarray(scratch.acquire(self.scratch_size))
-            buffers.append(spare)
-        outcome = access.read(files, self._rows, buffers, stat=not self._guessed)
+            buffers.append(np.asarray(scratch.acquire(self.scratch_size)))
+        outcome = access.read(files, self._rows, buffers, stat=self._stat)
         doubts = self._shortfalls(request, access, files, outcome) if outcome.incomplete else set()
         if marks != self._marks:
             doubts |= self._mismatches(marks)
-        if not self._guessed:
+        if self._stat:
             doubts |= self._changes(outcome)
-            for position in doubts:
-                file = files[self._rows[self._owners == position, FILE][0]]
-                request.fail(position, changed(access.listing.path(file)))
-        for chore in self._chores:
-            _finish(chore, windows[chore.part.window], spare, scratch)
-        return doubts and doubts - request.errors.keys()
+        if not (doubts or self._chores):
+            return doubts
 
-    def _payload_rows(self, part: Part, *, scratch: int) -> Ints:
+        def file_of(key: int) -> int:
+            return int(files[self.files.searchsorted(key)])
+
+        if doubts and not self._guessed:
+            for group, _, _ in self._parts:
+                for position, key in zip(group.positions.tolist(), group.files, strict=True):
+                    if position in doubts:
+                        request.fail(position, changed(access.listing.path(file_of(key))))
+        workshop = Workshop(request, access, file_of, buffers, checksums, scratch, doubts)
+        for chore in self._chores:
+            workshop.do(chore)
+        return doubts and {position for position in doubts if position not in request.errors}
+
+    def _tables(self, part: Part) -> list[tuple[Ints, Ints]]:
+        """Return the rows for a part, each table with the positions that own its rows."""
         group, buffer, places = part
-        recipe, count = group.recipe, len(places)
-        if not recipe.plain and recipe.nbytes:
-            packed = int(places[-1] - places[0]) == (count - 1) * recipe.nbytes
-            raw = None if packed and recipe.in_place else self.scratch_size
-            self._chores.append(_Chore(part, raw, packed))
-            if raw is not None:
-                buffer, places = scratch, raw + np.arange(count) * recipe.raw_nbytes
+        recipe, count, tables = group.recipe, len(places), []
+        if self._guessed:
+            for offset, expected in group.stored.marks:
+                at = len(self._marks) + np.arange(count) * len(expected)
+                rows = _rows(group.files, offset, len(expected), self._windows, at)
+                tables.append((rows, group.positions))
+                self._marked.append((len(self._marks), len(expected), group.positions))
+                self._marks += expected * count
+        chore = chore_for(part, self._windows + 2, self.scratch_size, self._checksums)
+        if chore is not None:
+            self._chores.append(chore)
+            buffer, places = chore.buffer, chore.places
+            if buffer != part.window:
                 self.scratch_size += -(-count * recipe.raw_nbytes // 64) * 64
-        return _rows(
-            group.files.repeat(len(recipe.runs)),
+        if (checksum := group.checksum) is not None:
+            at = (self._checksums + np.arange(count)) * _CRC_BYTES
+            rows = _rows(group.files, checksum.offset, _CRC_BYTES, self._windows + 1, at)
+            tables.append((rows, group.positions))
+            self._checksums += count
+        if group.stored.stream is not None:  # nothing to read here, but the file gets its stamp
+            return [*tables, (_rows(group.files, 0, 0, buffer, places), group.positions)]
+        runs = len(recipe.runs)
+        rows = _rows(
+            group.files.repeat(runs),
             (group.starts[:, None] + recipe.runs).reshape(-1),
             recipe.run_length,
             buffer,
-            (places[:, None] + np.arange(len(recipe.runs)) * recipe.run_length).reshape(-1),
+            (places[:, None] + np.arange(runs) * recipe.run_length).reshape(-1),
         )
+        return [*tables, (rows, group.positions.repeat(runs))]
 
     def _shortfalls(
         self, request: Request, access: Access, files: Ints, outcome: Outcome
@@ -132,9 +132,14 @@ class Gather:
         assert outcome.stamps is not None
         doubts = set()
         for group, _, _ in self._parts:
-            differs = outcome.stamps[self.files.searchsorted(group.files)] != group.stamps
-            if differs.any():
-                doubts.update(group.positions[differs.any(axis=1)].tolist())
+            stamps, stored = outcome.stamps[self.files.searchsorted(group.files)], group.stored
+            if group.stamps is not None:
+                wrong = (stamps != group.stamps).any(axis=1)
+            elif stored.size is not None:
+                wrong = stamps[:, 0] != stored.size
+            else:
+                wrong = stamps[:, 0] < stored.start + stored.header.nbytes
+            doubts.update(group.positions[wrong].tolist())
         return doubts
 
 
@@ -146,19 +151,3 @@ def _rows(files: Ints, offsets: Ints | int, length: int, buffer: int, places: In
     rows[:, BUFFER] = buffer
     rows[:, DEST] = places
     return rows
-
-
-def _finish(chore: _Chore, window: Bytes, spare: Bytes | None, scratch: Pool) -> None:
-    recipe, places = chore.part.group.recipe, chore.part.places
-    count, first = len(places), int(places[0])
-    size = count * recipe.nbytes
-    raw = out = window[first : first + size]
-    if chore.raw is not None:
-        assert spare is not None
-        raw = spare[chore.raw : chore.raw + count * recipe.raw_nbytes]
-    if not chore.packed:
-        out = raw if recipe.in_place else np.asarray(scratch.acquire(size))[:size]
-    recipe.finish(raw, out, count)
-    if not chore.packed:
-        everywhere = (len(window) - recipe.nbytes + 1, recipe.nbytes)
-        np.ndarray(everywhere, np.uint8, window, strides=(1, 1))[places] = out.reshape(count, -1)

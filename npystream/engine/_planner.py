@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from npystream.engine._budget import Cost
 from npystream.engine._cohort import Cohort
 from npystream.engine._column import FileColumn
+from npystream.engine._core import Settings
 from npystream.engine._plan import LARGE_SAMPLE, Piece, Plan, aligned, cut, place, subdivide
 from npystream.engine._request import Request
 from npystream.memory._batch import Batch, Origin, lend_batches
@@ -15,10 +16,10 @@ from npystream.memory._pool import Lease, block_size
 class Planner:
     """Sizes, lays out and wraps the jobs of one reader."""
 
-    def __init__(self, columns: Sequence[FileColumn], batch_size: int, *, max_header: int) -> None:
+    def __init__(self, columns: Sequence[FileColumn], batch_size: int, settings: Settings) -> None:
         self.columns = columns
         self.batch_size = batch_size
-        self.cohorts = [Cohort(dict(enumerate(columns)), max_header=max_header)]
+        self.cohorts = [Cohort(dict(enumerate(columns)), settings)]
         self._plans: dict[int, Plan] = {}
         self._kept: dict[int, int] = {}
         self._large = [
@@ -63,7 +64,7 @@ class Planner:
         """Return a job's batches, in order."""
         (column,), (placement,), (lease,) = self.columns, plan.placements, leases
         origin = Origin(request.indices, request.epoch, column.paths)
-        return lend_batches(lease, column.expected.dtype, origin, placement.cuts)
+        return lend_batches(lease, column.expected.target, origin, placement.cuts)
 
     def _layout(self, count: int) -> Plan:
         plan = self._plans.get(count)
@@ -83,6 +84,6 @@ class Planner:
     def _divide(self, request: Request, piece: Piece) -> list[Piece]:
         if piece.cohort in self._large:
             for group in request.located[piece.ranges[0][0]]:
-                if piece.first in group.positions and group.recipe.divisible:
+                if piece.first in group.positions and group.divisible:
                     return subdivide(piece, group.recipe.dtype.itemsize)
         return [piece]

@@ -162,9 +162,10 @@ class Reader:
         device = self.device
         engine = self._engine or default_engine(device)
         started = engine._core.start()
-        max_header = engine._core.settings.max_header
-        access = Access(self._source._listing(), max_header=max_header)
-        planner = Planner([FileColumn(access)], self._batch_size, max_header=max_header)
+        settings = engine._core.settings
+        access = Access(self._source._listing(), max_header=settings.max_header)
+        column = FileColumn(self._source._selection, access)
+        planner = Planner([column], self._batch_size, settings)
         started.result()
         self._transport = engine._core.transport.name
         return _Opened(engine, planner)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from npystream.engine._recipe import Recipe
 from npystream.errors import Error
 from npystream.io._access import Ints
-
-Marks = tuple[tuple[int, bytes], ...]
+from npystream.io._stored import Checksum, Stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,17 +14,37 @@ class Group:
     """Samples that one recipe serves.
 
     Its reads are proved in one of two ways. A probed group has ``stamps``, and its files must
-    still bear them afterwards. A guessed group has ``marks``, which are read with the data.
+    still bear them afterwards. A guessed group has none, and its marks are read with the data.
     """
 
     recipe: Recipe
+    stored: Stored
     positions: Ints
     """The samples' places in the request, ascending."""
     files: Ints
     starts: Ints
     """Each sample's offset in its file."""
     stamps: Ints | None = None
-    marks: Marks = ()
+
+    @property
+    def whole(self) -> bool:
+        """Whether each sample's read is the whole stored array."""
+        return len(self.recipe.runs) == 1 and self.recipe.run_length == self.stored.header.nbytes
+
+    @property
+    def checksum(self) -> Checksum | None:
+        """The CRC to check. Part of a stored member cannot be checked."""
+        return self.stored.checksum if self.whole else None
+
+    @property
+    def needs_size(self) -> bool:
+        """Whether marks and complete reads are too little to prove that a file is complete."""
+        return self.stored.size is not None or not self.whole
+
+    @property
+    def divisible(self) -> bool:
+        """Whether parts of a sample can be read apart from each other."""
+        return self.recipe.divisible and self.checksum is None and self.stored.stream is None
 
     def between(self, first: int, last: int) -> "Group | None":
         """Return the part at positions ``first`` to ``last``, if there is any."""
