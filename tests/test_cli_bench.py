@@ -117,6 +117,18 @@ def test_the_users_files_are_reported_and_left_alone(bench, folder):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_member_of_archives_is_measured(bench, tmp_path, save):
+    for index in range(3):
+        save(tmp_path / f"{index}.npz", x=np.full((2, 5), index, "c8"), y=np.arange(9))
+    status, out, err = bench(tmp_path, "--member=x", "--json")
+    assert status == 0, err
+    result = json.loads(out)
+    assert (result["sample_shape"], result["verified_samples"]) == ([2, 5], 3)
+    status, _, err = bench(tmp_path)
+    assert (status, "--member" in err) == (1, True)
+
+
 def test_progress_goes_to_a_terminals_stderr(bench, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -130,6 +142,7 @@ def test_progress_goes_to_a_terminals_stderr(bench, monkeypatch):
     [
         (["data", "--dtype=complex64"], "--dtype: only for generated"),
         (["data", "--shape=1", "--count=1"], "--shape, --count: only for generated"),
+        (["--member=x"], "--member: only for your own"),
         (["a.npy", "b.npy"], "expected one PATH, found 2"),
         (["--dtype=complex65"], "'complex65' is not a type"),
         (["--dtype=[("], "is not a type"),
@@ -168,7 +181,7 @@ def test_a_bad_files_name_is_printed_as_text(bench, folder):
 
 
 def test_a_difference_from_numpy_fails_the_run(bench, folder, monkeypatch):
-    monkeypatch.setattr(_verification, "numpy_load", lambda path: np.load(path) * 2)
+    monkeypatch.setattr(_verification, "numpy_load", lambda path, _: np.load(path) * 2)
     status, out, err = bench(folder)
     assert (status, out) == (1, "")
     assert "0.npy: the streamed sample differs" in err

@@ -1,22 +1,17 @@
 """``npystream bench``: its options, and the choice between the user's files and generated ones."""
 
 from contextlib import ExitStack
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
+from npystream.cli._arguments import list_files, refuse, refuse_surplus
 from npystream.cli._measurement import measure
 from npystream.cli._report import print_json, print_table
 from npystream.cli._samples import generated, parse_dtype, parse_shape
 from npystream.cli._terminal import complain
-from npystream.io._listing import Where
 
 _GENERATED = "Generated files (without PATH)"
-
-
-def _refuse(message: str) -> NoReturn:
-    complain("error", message)
-    raise typer.Exit(2)
 
 
 def bench(
@@ -28,6 +23,9 @@ def bench(
         ),
     ] = None,
     *,
+    member: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The array to read from each .npz archive.")
+    ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     batch_size: Annotated[
         int | None,
@@ -59,26 +57,27 @@ def bench(
         ),
     ] = None,
 ) -> None:
-    """Measure how fast .npy files stream, beside np.load, and check that the values agree."""
-    if context.args:
-        _refuse(
-            f"expected one PATH, found {len(context.args) + 1}; give a folder or quote the glob"
-        )
+    """Measure how fast array files stream, beside np.load, and check that the values agree."""
+    refuse_surplus(context)
+    if path is None and member is not None:
+        refuse("--member: only for your own .npz archives, so give PATH")
     with ExitStack() as stack:
         if path is None:
             try:
                 sample_dtype = parse_dtype("complex64" if dtype is None else dtype)
                 sample_shape = parse_shape("128,128" if shape is None else shape, sample_dtype)
             except ValueError as error:
-                _refuse(str(error))
+                refuse(str(error))
             paths = stack.enter_context(generated(sample_dtype, sample_shape, count))
         else:
             options = {"--dtype": dtype, "--shape": shape, "--count": count}
             if given := [name for name, value in options.items() if value is not None]:
-                _refuse(f"{', '.join(given)}: only for generated files, so not with PATH")
-            listing = Where.of(path, None).list()
+                refuse(f"{', '.join(given)}: only for generated files, so not with PATH")
+            listing = list_files(path, "*.npy" if member is None else "*.npz")
             paths = [listing.path(index) for index in range(len(listing))]
-        result = measure(paths, device=device, batch_size=batch_size, threads=threads, cold=cold)
+        result = measure(
+            paths, member, device=device, batch_size=batch_size, threads=threads, cold=cold
+        )
     for warning in result.warnings:
         complain("warning", warning)
     (print_json if as_json else print_table)(result)

@@ -9,12 +9,14 @@ from typing import Annotated
 import typer
 
 from npystream.cli._bench import bench
+from npystream.cli._inspect import inspect
 from npystream.cli._terminal import complain
 from npystream.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 # Surplus arguments are usually file names from a shell's glob; the command reports them itself.
-app.command(context_settings={"allow_extra_args": True})(bench)
+for _command in (bench, inspect):
+    app.command(context_settings={"allow_extra_args": True})(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,7 +32,7 @@ def _group(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Stream .npy files into batches on the CPU or a GPU."""
+    """Stream .npy and .npz files into batches on the CPU or a GPU."""
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:

@@ -68,7 +68,13 @@ def _cache_warnings(share_from_storage: float, *, cold: bool) -> tuple[str, ...]
 
 
 def measure(
-    paths: Sequence[str], *, device: str, batch_size: int | None, threads: int | None, cold: bool
+    paths: Sequence[str],
+    member: str | None,
+    *,
+    device: str,
+    batch_size: int | None,
+    threads: int | None,
+    cold: bool,
 ) -> Result:
     """Benchmark the files, of which there is at least one.
 
@@ -76,18 +82,18 @@ def measure(
         npystream.Error: The files cannot be streamed, or differ from what ``np.load`` gives.
         OSError: A file cannot be read.
     """
-    file_bytes = sum(map(os.path.getsize, paths))
-    if batch_size is None:
-        fitting = _DEFAULT_BATCH_BYTES * len(paths) // max(file_bytes, 1)
-        batch_size = min(max(fitting, 1), _DEFAULT_BATCH_SIZE)
-
     with ns.Engine(device=device, threads=threads) as engine, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Reading `.npy` or `.npz` file required")
-        make_reader = partial(ns.Reader, paths, batch_size=batch_size, engine=engine)
-        with ns.Reader(paths[:1], engine=engine) as probe:
+        with ns.Reader(ns.Files(paths[:1], member=member), engine=engine) as probe:
             first = next(iter(probe))
             dtype, shape, nbytes = str(first.dtype), tuple(first.shape[1:]), first.nbytes
             del first
+        if batch_size is None:
+            batch_size = min(max(_DEFAULT_BATCH_BYTES // max(nbytes, 1), 1), _DEFAULT_BATCH_SIZE)
+
+        def make_reader() -> ns.Reader:
+            return ns.Reader(ns.Files(paths, member=member), batch_size=batch_size, engine=engine)
+
         if not cold:
             with progress("Warming the cache", len(paths)) as advance:
                 stream_pass(make_reader, Stopwatch(advance))
@@ -100,18 +106,21 @@ def measure(
         peak = peak_memory()
 
         with progress("Verifying", len(paths)) as advance, make_reader() as reader:
-            verified = verify(reader, paths, advance)
+            verified = verify(reader, paths, member, advance)
             device, transport, native = reader.device, reader.stats().transport, engine.native
+            # Of an archive, only the one member is read.
+            wanted_bytes = min(reader.stats().bytes_read, sum(map(os.path.getsize, paths)))
         theirs, _ = time_passes(
-            "np.load", partial(numpy_pass, paths, batch_size, device), paths, cold=cold
+            "np.load", partial(numpy_pass, paths, member, batch_size, device), paths, cold=cold
         )
 
+    share_from_storage = from_storage / max(wanted_bytes, 1)
     return Result(
         version=version("npystream"),
         device=device,
         transport=transport,
         native=native,
-        cache=_cache_state(from_storage / file_bytes),
+        cache=_cache_state(share_from_storage),
         dtype=dtype,
         sample_shape=shape,
         samples=len(paths),
@@ -122,5 +131,5 @@ def measure(
         npystream=ours,
         np_load=theirs,
         speedup=ours.samples_per_s / theirs.samples_per_s,
-        warnings=_cache_warnings(from_storage / file_bytes, cold=cold),
+        warnings=_cache_warnings(share_from_storage, cold=cold),
     )

@@ -73,11 +73,13 @@ def _upload(batch: NDArray[Any], device: str) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
 
-def numpy_pass(paths: Sequence[str], batch_size: int, device: str, watch: Stopwatch) -> None:
+def numpy_pass(
+    paths: Sequence[str], member: str | None, batch_size: int, device: str, watch: Stopwatch
+) -> None:
     """Pass over the files as a plain program would: load, stack and, for a GPU, upload."""
     watch.start()
     for first in range(0, len(paths), batch_size):
-        samples = [numpy_load(path) for path in paths[first : first + batch_size]]
+        samples = [numpy_load(path, member) for path in paths[first : first + batch_size]]
         # Left to itself, np.stack repacks records, and the batches would differ in size.
         batch = np.stack(samples, dtype=samples[0].dtype.newbyteorder("="))
         if device != "cpu" and batch.nbytes:

@@ -1,5 +1,7 @@
 """Comparing what a reader delivers with what ``np.load`` gives."""
 
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,18 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 import npystream as ns
+from npystream.cli._scan import MAX_HEADER
 from npystream.cli._terminal import Advance
 from npystream.errors import FormatError, MismatchError
 
-# The engine's default limit. NumPy's own would refuse records with many fields.
-_MAX_HEADER = 2**20
 
-
-def numpy_load(path: str) -> NDArray[Any]:
+def numpy_load(path: str, member: str | None) -> NDArray[Any]:
     """Call ``np.load``, raising its refusals as a :class:`FormatError` that names the file."""
     try:
-        array: NDArray[Any] = np.load(path, allow_pickle=False, max_header_size=_MAX_HEADER)
-    except (ValueError, EOFError) as error:
+        # NumPy's own limit would refuse records with many fields.
+        loaded = np.load(path, allow_pickle=False, max_header_size=MAX_HEADER)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            array: NDArray[Any] = loaded[loaded.files[0] if member is None else member]
+    except (ValueError, EOFError, LookupError, zipfile.BadZipFile, zlib.error) as error:
         raise FormatError(f"np.load cannot read it for comparison: {error}", path=path) from error
     return array
 
@@ -48,7 +53,7 @@ def same_bits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
     return all(ours.tobytes() == _native_bytes(theirs) for ours, theirs in pairs)
 
 
-def verify(reader: ns.Reader, paths: Sequence[str], advance: Advance) -> int:
+def verify(reader: ns.Reader, paths: Sequence[str], member: str | None, advance: Advance) -> int:
     """Check one pass of ``reader`` against ``paths``, in order, and return the samples checked.
 
     Raises:
@@ -58,7 +63,7 @@ def verify(reader: ns.Reader, paths: Sequence[str], advance: Advance) -> int:
     for batch in reader:
         samples = batch.numpy()
         for row, path in enumerate(paths[seen : seen + len(samples)]):
-            if not same_bits(samples[row, ...], numpy_load(path)):
+            if not same_bits(samples[row, ...], numpy_load(path, member)):
                 raise MismatchError(
                     "the streamed sample differs from what np.load gives; unless the file changed "
                     "meanwhile, this is a fault in npystream",

@@ -1,0 +1,151 @@
+"""``npystream inspect``: its options, and its report for people."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from npystream.cli._arguments import list_files, refuse_surplus
+from npystream.cli._scan import scan
+from npystream.cli._survey import Bad, Odd, ShapeTotal, Survey, TypeTotal, summarise
+from npystream.cli._terminal import printable
+
+_MOST_ROWS = 30
+_MOST_SHAPES_APART = 4
+_WIDEST_NAME = 60
+
+
+def inspect(
+    context: typer.Context,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file or a quoted glob.")],
+    *,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Reading threads.", show_default="by the cores")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Sum up the types and shapes in .npy and .npz files, and list the bad and the odd ones."""
+    refuse_surplus(context)
+    listing = list_files(path, "*.np[yz]")
+    survey = summarise(listing, scan(listing, threads))
+    if as_json:
+        print(json.dumps(asdict(survey), indent=2))
+    else:
+        _print_report(survey)
+    if survey.bad:
+        raise typer.Exit(1)
+
+
+def _print_report(survey: Survey) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a log has no edge to fold at
+    if survey.arrays:
+        _print_types(console, survey.dtypes)
+        _print_shapes(console, survey.shapes)
+    _print_files(console, "Odd", survey.odd)
+    _print_files(console, "Bad", survey.bad)
+    console.print(
+        f"{_count(survey.files, 'file')}, {_count(survey.arrays, 'readable array')}, "
+        f"{decimal(survey.data_bytes)} of data; {len(survey.odd):,} odd, {len(survey.bad):,} bad",
+        style="bold",
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _print_table(console: Console, headings: list[str], rows: list[list[str]]) -> None:
+    """Print the first rows, and leave out the columns that are empty in all of them."""
+    shown = rows[:_MOST_ROWS]
+    used = [i for i in range(len(headings)) if any(row[i] for row in shown)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in (headings[i] for i in used):
+        is_figure = heading in ("arrays", "bytes")
+        table.add_column(
+            heading, justify="right" if is_figure else "left", no_wrap=is_figure, overflow="fold"
+        )
+    for row in shown:
+        table.add_row(*(Text(printable(row[i])) for i in used))
+    console.print(table)
+    if len(rows) > len(shown):
+        console.print(f"... and {_count(len(rows) - len(shown), 'more row')}; --json has them all")
+    console.print()
+
+
+def _clip(name: str) -> str:
+    half = _WIDEST_NAME // 2
+    return name if len(name) <= _WIDEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
+
+
+def _print_types(console: Console, totals: list[TypeTotal]) -> None:
+    rows = []
+    for total in totals:
+        stored = {
+            "big-endian": total.big_endian,
+            "Fortran": total.fortran,
+            "deflated": total.deflated,
+        }
+        rows.append(
+            [
+                _clip(total.dtype),
+                f"{total.arrays:,}",
+                decimal(total.data_bytes),
+                "yes" if total.cupy_kernels else "no",
+                "yes" if total.torch else "no",
+                "with x64" if total.jax_needs_x64 else "yes" if total.jax else "no",
+                ", ".join(f"{count:,} {how}" for how, count in stored.items() if count),
+            ]
+        )
+    headings = ["type", "arrays", "bytes", "CuPy kernels", "PyTorch", "JAX", "stored"]
+    _print_table(console, headings, rows)
+
+
+def _print_shapes(console: Console, totals: list[ShapeTotal]) -> None:
+    families: dict[tuple[str | None, str, int], list[ShapeTotal]] = defaultdict(list)
+    for total in totals:
+        families[total.member, total.dtype, len(total.shape)].append(total)
+    groups: list[list[ShapeTotal]] = []
+    for family in families.values():
+        groups += [family] if len(family) > _MOST_SHAPES_APART else [[total] for total in family]
+    groups.sort(key=lambda group: -sum(total.arrays for total in group))
+    rows = [
+        [
+            _clip(group[0].member or ""),
+            _clip(group[0].dtype),
+            _span([total.shape for total in group]),
+            f"{sum(total.arrays for total in group):,}",
+            decimal(sum(total.data_bytes for total in group)),
+        ]
+        for group in groups
+    ]
+    _print_table(console, ["member", "type", "shape", "arrays", "bytes"], rows)
+
+
+def _span(shapes: list[tuple[int, ...]]) -> str:
+    """Spell shapes of one rank as the range of each axis."""
+    if len(shapes) == 1:
+        return str(shapes[0])
+    ends = [(min(axis), max(axis)) for axis in zip(*shapes, strict=True)]
+    axes = ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in ends)
+    return f"({axes}{',' * (len(ends) == 1)}) in {len(shapes):,} shapes"
+
+
+def _print_files(console: Console, title: str, entries: Sequence[Odd | Bad]) -> None:
+    if not entries:
+        return
+    console.print(f"{title} ({len(entries):,})", style="bold")
+    for entry in entries:
+        member = "" if entry.member is None else f" [{entry.member}]"
+        # One unbroken line each, so that it can be searched for.
+        console.out(printable(f"  {entry.path}{member}: {entry.message}"), highlight=False)
+    console.print()

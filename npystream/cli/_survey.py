@@ -1,0 +1,177 @@
+"""A scan's findings, summed up. The field names here are the keys of ``inspect --json``."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import numpy as np
+
+from npystream.cli._scan import Findings, Kind
+from npystream.dtypes._names import describe
+from npystream.dtypes._table import destinations
+from npystream.errors import Error
+from npystream.io._listing import Listing
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Counts = dict[Kind, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeTotal:
+    """The arrays of one type: how many, how many are stored in each slower way, where they go."""
+
+    dtype: str
+    arrays: int
+    data_bytes: int
+    big_endian: int
+    fortran: int
+    deflated: int
+    cupy_kernels: bool
+    torch: bool
+    jax: bool
+    jax_needs_x64: bool
+    dlpack: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeTotal:
+    """The arrays of one member name, type and shape. ``member`` is ``None`` outside archives."""
+
+    member: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    arrays: int
+    data_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bad:
+    """A file, or one member of it, that cannot be read. ``error`` is the exception's class."""
+
+    path: str
+    member: str | None
+    error: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Odd:
+    """A readable file or member that is unlike most of its peers."""
+
+    path: str
+    member: str | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """All that ``inspect`` reports. Totals come most numerous first, and files in path order."""
+
+    version: str
+    files: int
+    arrays: int
+    data_bytes: int
+    dtypes: list[TypeTotal]
+    shapes: list[ShapeTotal]
+    odd: list[Odd]
+    bad: list[Bad]
+
+
+def summarise(listing: Listing, found: Findings) -> Survey:
+    """Sum up what was found in ``listing``."""
+    counts = {kind: len(files) for kind, files in found.arrays.items()}
+    by_type = _split(counts, lambda kind: kind.dtype)
+    names = {dtype: describe(dtype) for dtype in by_type}
+    by_shape = _split(counts, lambda kind: (kind.member, kind.dtype, kind.shape))
+    dtypes = [_type_total(dtype, part) for dtype, part in by_type.items()]
+    shapes = [
+        ShapeTotal(
+            member=member,
+            dtype=names[dtype],
+            shape=shape,
+            arrays=sum(part.values()),
+            data_bytes=_bytes(part),
+        )
+        for (member, dtype, shape), part in by_shape.items()
+    ]
+    odd = [
+        Odd(path=listing.path(file), member=kind.member, message=message)
+        for peers in _split(counts, lambda kind: kind.member).values()
+        for kind, message in _oddities(peers, names)
+        for file in found.arrays[kind]
+    ]
+    odd += [
+        Odd(path=listing.path(file), member=None, message="the archive holds no arrays")
+        for file in found.empty_archives
+    ]
+    return Survey(
+        version=version("npystream"),
+        files=len(listing),
+        arrays=sum(counts.values()),
+        data_bytes=_bytes(counts),
+        dtypes=sorted(dtypes, key=lambda t: (-t.arrays, t.dtype)),
+        shapes=sorted(shapes, key=lambda t: (-t.arrays, t.member or "", t.dtype, t.shape)),
+        odd=sorted(odd, key=lambda entry: (entry.path, entry.member or "")),
+        bad=[_bad(listing.path(file), member, error) for file, member, error in found.failures],
+    )
+
+
+def _split(counts: _Counts, key: Callable[[Kind], _Key]) -> dict[_Key, _Counts]:
+    parts: dict[_Key, _Counts] = defaultdict(dict)
+    for kind, count in counts.items():
+        parts[key(kind)][kind] = count
+    return parts
+
+
+def _bytes(counts: _Counts) -> int:
+    return sum(n * math.prod(kind.shape) * kind.dtype.itemsize for kind, n in counts.items())
+
+
+def _type_total(dtype: np.dtype[Any], counts: _Counts) -> TypeTotal:
+    goes = destinations(dtype)
+    return TypeTotal(
+        dtype=describe(dtype),
+        arrays=sum(counts.values()),
+        data_bytes=_bytes(counts),
+        big_endian=sum(n for kind, n in counts.items() if kind.big_endian),
+        fortran=sum(n for kind, n in counts.items() if kind.fortran),
+        deflated=sum(n for kind, n in counts.items() if kind.deflated),
+        cupy_kernels=goes.cupy_kernels,
+        torch=goes.torch,
+        jax=goes.jax,
+        jax_needs_x64=goes.jax_needs_x64,
+        dlpack=goes.dlpack,
+    )
+
+
+def _majority(counts: _Counts, trait: str) -> Any:
+    """Return the value of ``trait`` that more than half of the arrays have, or ``None``."""
+    votes: Counter[Any] = Counter()
+    for kind, count in counts.items():
+        votes[getattr(kind, trait)] += count
+    value, count = votes.most_common(1)[0]
+    return value if 2 * count > votes.total() else None
+
+
+def _oddities(peers: _Counts, names: dict[np.dtype[Any], str]) -> Iterator[tuple[Kind, str]]:
+    dtype, shape = _majority(peers, "dtype"), _majority(peers, "shape")
+    labels = {"big_endian": "big-endian", "fortran": "in Fortran order", "deflated": "deflated"}
+    rare = [trait for trait in labels if _majority(peers, trait) is False]
+    for kind in peers:
+        notes = []
+        if dtype is not None and kind.dtype != dtype:
+            notes.append(f"{names[kind.dtype]}, where most are {names[dtype]}")
+        if shape is not None and kind.shape != shape:
+            notes.append(f"shape {kind.shape}, where most are {shape}")
+        notes += [labels[trait] for trait in rare if getattr(kind, trait)]
+        if notes:
+            yield kind, "; ".join(notes)
+
+
+def _bad(path: str, member: str | None, error: Error | OSError) -> Bad:
+    message = error.args[0] if isinstance(error, Error) else error.strerror or str(error)
+    message = message.removeprefix(f"member {member!r}: ")
+    return Bad(path=path, member=member, error=type(error).__name__, message=message)
