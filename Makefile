@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+FUZZ_SECONDS ?= 60
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
@@ -12,7 +13,7 @@ CUDA_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,cuda13)
 SIMULATED_CUPY := cupy-cuda13x==14.2.*
 TEST_CUPY := $(if $(CUDA),$(CUDA_EXTRA),$(if $(filter Linux,$(shell uname -s)),simulated))
 
-.PHONY: help demo test test-wide test-all lint build native gpu-check
+.PHONY: help demo test test-wide test-all fuzz lint build native gpu-check
 .NOTPARALLEL:
 
 help:
@@ -20,6 +21,7 @@ help:
 	@echo "make test               run the tests, with CUDA simulated where there is no GPU"
 	@echo "make test-wide          run the tests of installation and of the heavy partners"
 	@echo "make test-all           run both"
+	@echo "make fuzz               fuzz the .npy and .npz parsers, for FUZZ_SECONDS each"
 	@echo "make lint               run ruff, mypy and import-linter"
 	@echo "make build              rebuild the C read loop in place"
 	@echo "make gpu-check OUT=dir  test and benchmark on a GPU, with the packages of PYTHON"
@@ -34,6 +36,11 @@ test-wide: $(VENV)/.has-test-all $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests/wide $(PYTEST_ARGS)
 
 test-all: test test-wide
+
+# Inputs worth keeping, and any that fail, are left in build/fuzz.
+fuzz: $(VENV)/.has-package $(VENV)/.has-atheris
+	$(BIN)/python tests/fuzz/run.py npy build/fuzz $(FUZZ_SECONDS)
+	$(BIN)/python tests/fuzz/run.py npz build/fuzz $(FUZZ_SECONDS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -64,6 +71,10 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.has-package: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-atheris: Makefile | $(BIN)/pip
+	$(INSTALL) "atheris>=3"
 	@touch $@
 
 $(VENV)/.has-simulated: Makefile | $(BIN)/pip

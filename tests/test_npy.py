@@ -25,6 +25,7 @@ def parse(data, max_header=MIB):
 
 
 def np_load(data):
+    data = re.sub(rb"(?<=['<>|=])f1(?=')", b"V1", data)  # the one type that NumPy cannot read
     with warnings.catch_warnings(action="ignore"):
         return np.load(io.BytesIO(data), max_header_size=MIB)
 
