@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, final
 
@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from npystream.dtypes._enums import DType, EnumDType, storage_of
 from npystream.errors import MismatchError
 from npystream.memory._array import Array
+from npystream.memory._construct import construct
+from npystream.memory._construct_foreign import is_array
+from npystream.memory._construct_values import Item, flatten
 from npystream.memory._pool import Lease
-from npystream.memory._tensor import Tensor, lend_tensor
+from npystream.memory._tensor import Tensor, attach, lend_tensor
 
 Ints = NDArray[np.int64]
 Cut = tuple[int, int, tuple[Any, ...]]
@@ -42,12 +45,35 @@ class Origin:
 
 @final
 class Batch(Array):
-    """Samples of one type along axis 0, on the CPU or a GPU. They may differ in shape."""
+    """Samples of one type along axis 0, on the CPU or a GPU. They may differ in shape.
+
+    The constructor always copies, and blocks until the copy has ended. ``dtype``, ``device`` and
+    the errors are those of :class:`Tensor`.
+
+    Args:
+        samples: Samples with equally many axes, each anything that ``Tensor`` takes; or an array,
+            whose axis 0 counts them.
+    """
 
     __slots__ = ("_first", "_origin")
 
     _origin: Origin
     _first: int
+
+    def __init__(self, samples: object, *, dtype: object = None, device: object = None) -> None:
+        shape, shapes, items = _flatten_samples(samples)
+        lease, target = construct(items, dtype, device)
+        attach(self, lease, 0, shape, target)
+        self._origin, self._first = Origin(None, None, None), 0
+        if shapes is not None:
+            sizes = shapes.prod(axis=1) * self._dtype.itemsize
+            self._origin.shapes, self._origin.offsets = shapes, sizes.cumsum() - sizes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = [sample.numpy() for sample in self] if self._ragged else self.numpy()
+        shapes = None if self._origin.shapes is None else self._origin.shapes[self._span]
+        origin = Origin(self.indices, self.epoch, None, self.valid, shapes, None, self.tags)
+        return _restore, (values, self._enum or self._dtype, self.device, origin, self.paths)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -187,3 +213,39 @@ def _outline(shapes: Ints) -> tuple[Any, ...]:
     return len(shapes), *(
         int(n) if same else None for n, same in zip(shapes[0], agree, strict=True)
     )
+
+
+def _flatten_samples(samples: object) -> tuple[tuple[Any, ...], Ints | None, list[Item]]:
+    """Return the batch's shape, each sample's if they differ, and the contents."""
+    if is_array(samples) and not (isinstance(samples, Batch) and samples._ragged):
+        shape, items = flatten(samples)
+        if not shape:
+            raise MismatchError("the input has no axis to count samples along; put it in a list")
+        return shape, None, items
+    if not isinstance(samples, Iterable) or isinstance(samples, str | bytes | Mapping | Set):
+        raise TypeError(
+            f"samples must be a sequence or an array, not {type(samples).__name__}; "
+            "put a single sample in a list"
+        )
+    parts = [flatten(sample) for sample in samples]
+    if not parts:
+        return (0,), None, []
+    for position, (shape, _) in enumerate(parts):
+        if len(shape) != len(parts[0][0]):
+            raise MismatchError(
+                f"samples must have equally many axes, but sample 0 has shape {parts[0][0]} and "
+                f"sample {position} has {shape}; reshape them, or make separate batches"
+            )
+    shapes = np.array([shape for shape, _ in parts], np.int64)
+    outline = _outline(shapes)
+    return outline, shapes if None in outline else None, [i for _, items in parts for i in items]
+
+
+def _restore(
+    values: object, dtype: DType, device: str, origin: Origin, paths: list[str] | None
+) -> Batch:
+    batch = Batch(values, dtype=dtype, device=device)
+    origin.offsets = batch._origin.offsets
+    origin.paths = None if paths is None else lambda _: list(paths)
+    batch._origin = origin
+    return batch
