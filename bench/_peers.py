@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import npystream as ns
+from bench._workloads import MEMBER, load
 
 Consume = Callable[[NDArray[Any]], None]
 
@@ -31,6 +32,11 @@ class Peer:
     module: str
     run: Callable[[list[str], int, Consume], None]
 
+    @property
+    def reads_archives(self) -> bool:
+        """DALI's reader takes only ``.npy`` files."""
+        return self.loader != "dali"
+
 
 def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool = False) -> None:
     """Make npystream's pass with all options at their defaults.
@@ -41,7 +47,8 @@ def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool =
 
     async def main() -> None:
         engine = ns.Engine(device="cpu") if fresh else None
-        async for batch in ns.Reader(paths, batch_size=batch_size, device="cpu", engine=engine):
+        source = ns.Files(paths, member=MEMBER if paths[0].endswith(".npz") else None)
+        async for batch in ns.Reader(source, batch_size=batch_size, device="cpu", engine=engine):
             consume(batch.data)
         if engine is not None:
             await engine.aclose()
@@ -51,7 +58,7 @@ def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool =
 
 def _np_load(paths: list[str], batch_size: int, consume: Consume) -> None:
     for first in range(0, len(paths), batch_size):
-        consume(np.stack([np.load(path) for path in paths[first : first + batch_size]]))
+        consume(np.stack([load(path) for path in paths[first : first + batch_size]]))
 
 
 def _dali(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench._peers import Peer
-from bench._workloads import Workload, file_paths, written
+from bench._workloads import Workload, file_paths, load, written
 
 
 def verify(peer: Peer, paths: list[str], batch_size: int) -> None:
@@ -19,7 +19,7 @@ def verify(peer: Peer, paths: list[str], batch_size: int) -> None:
 
     def check(batch: NDArray[Any]) -> None:
         nonlocal seen
-        expected = np.stack([np.load(path) for path in paths[seen : seen + batch_size]])
+        expected = np.stack([load(path) for path in paths[seen : seen + batch_size]])
         layout = (batch.dtype, batch.shape, batch.flags.c_contiguous)
         if (
             layout != (expected.dtype, expected.shape, True)
@@ -43,10 +43,11 @@ def _seconds(peer: Peer, paths: list[str], batch_size: int) -> float:
 
 
 def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str, Any]:
-    """Measure every peer, and npystream's speed as a multiple of each loader's best mode."""
+    """Measure the peers that can read it, and npystream against each loader's best mode."""
+    peers = [peer for peer in peers if peer.reads_archives or not workload.archive]
     seconds: dict[Peer, list[float]] = {peer: [] for peer in peers}
     with written(workload) as folder:
-        paths = file_paths(folder, workload.files)
+        paths = file_paths(folder, workload.files, archived=bool(workload.archive))
         # These passes also warm the page cache and whatever a peer loads on first use.
         for peer in peers:
             verify(peer, paths, workload.batch_size)
@@ -81,5 +82,5 @@ def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str,
         "batch_size": workload.batch_size,
         "peers": rows,
         "speedup": {loader: theirs / ours for loader, theirs in best.items()},
-        "goal": {"dali": workload.goal},
+        "goal": dict(workload.goals),
     }
