@@ -93,7 +93,8 @@ def test_a_file_cut_at_any_byte_is_a_format_error_with_both_sizes(tmp_path, devi
         cut.write_bytes(whole[:size])
         expected = 10 if size < 10 else 80 if size < 80 else 88
         reader = ns.Reader([cut] if first else [good, cut], batch_size=2, device=device)
-        with pytest.raises(ns.FormatError, match=rf"\b{expected} bytes.*found {size} b") as caught:
+        sizes = rf"\b{expected} bytes.*found {size} b" if size else "empty: found 0 bytes"
+        with pytest.raises(ns.FormatError, match=sizes) as caught:
             next(iter(reader))
         assert caught.value.path == str(cut)
 

@@ -215,7 +215,7 @@ REFUSALS = [
     row("fraction", read(F4, F4 + 0.5, dtype=int), Mismatch,
         "input value 0.5 (float32) does not fit the output type int64", "choose a dtype"),
     row("float overflow", read(F4 + 1e6, dtype="f2"), Mismatch, "type float16", "choose a dtype"),
-    row("long string", read(np.array("abc"), dtype="U2"), Mismatch, "'abc'", "choose a dtype"),
+    row("long string", read(np.array("abc"), dtype="U2"), Mismatch, "'abc'", "give a width"),
     row("outside the enum", read(np.uint8(9), dtype=Phase), Mismatch,
         "input value 9 (uint8) does not fit the output type enum Phase", "add it to the enum"),
     row("outside the enum's storage", read(np.uint8(1), np.int16(300), dtype=Wide), Mismatch,

@@ -22,7 +22,7 @@ ARRAY = "data device dtype jax nbytes numpy record_stream shape tolist torch"
 MEMBERS = {
     "Batch": f"{ARRAY} epoch indices paths shapes tags valid",
     "Engine": "aclose close native",
-    "EnumDType": "enum storage",
+    "EnumDType": "",
     "Files": "",
     "Reader": "aclose close device epoch stats",
     "Tensor": ARRAY,

@@ -80,7 +80,10 @@ def misfit(value: object, source: str, target: DType, *, path: str | None) -> Mi
     shown = str(value)
     shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
     storage, remedy = storage_of(target), "choose a dtype that holds it, or correct the data"
-    if isinstance(target, EnumDType):
+    if isinstance(target, EnumDType) and any(value == member.value for member in target.enum):
+        holds = "values from {} to {}".format(*_range(storage))
+        remedy = f'give it a wider storage, as in EnumDType({target.enum.__name__}, "int64")'
+    elif isinstance(target, EnumDType):
         members = [f"{member.name}={member.value}" for member in target.enum]
         holds = ", ".join(members[:12]) + (", ..." if len(members) > 12 else "")
         remedy = "add it to the enum, choose an integer dtype, or correct the data"
@@ -92,7 +95,8 @@ def misfit(value: object, source: str, target: DType, *, path: str | None) -> Mi
     elif kind in "mM":
         holds = "whole counts of its unit, within 64 bits"
     elif kind in "SU":
-        holds = "no longer strings, and only ASCII where bytes and text are converted"
+        holds = f"{_length(storage)} characters, and only ASCII between bytes and text"
+        remedy = f'give a width that holds it, as in dtype="{kind}64", or correct the data'
     else:
         holds = "only what each of its fields can"
     return MismatchError(
@@ -152,7 +156,8 @@ def _objection(source: np.dtype[Any], target: np.dtype[Any]) -> str | None:
     if have == "R":
         return "only a record of two real numbers casts, to complex; pick one field with field="
     if have == "V":
-        return 'raw bytes have no value; say what they are with view=, such as view="bfloat16"'
+        example = {1: "float8_e4m3fn", 2: "bfloat16"}.get(source.itemsize, "uint8")
+        return f'raw bytes have no value; say what they are with view=, such as view="{example}"'
     return "they are different kinds of value; choose a dtype of the same kind, or leave it out"
 
 

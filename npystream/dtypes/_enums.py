@@ -79,10 +79,13 @@ def strangers(values: NDArray[Any], dtype: EnumDType) -> NDArray[np.bool_] | Non
 
 def _values_of(enum: object) -> list[int]:
     if not (isinstance(enum, type) and issubclass(enum, Enum)):
+        found = (
+            describe(enum) if isinstance(enum, np.dtype) else getattr(enum, "__name__", repr(enum))
+        )
         raise InvalidDTypeError(
-            f"{enum!r} is not an Enum class; pass {_ENUMS}",
+            f"{found} is not an Enum class; pass {_ENUMS}",
             role="output",
-            found=repr(enum),
+            found=found,
             expected=_ENUMS,
         )
     if issubclass(enum, Flag):

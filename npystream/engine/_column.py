@@ -16,6 +16,7 @@ from npystream.engine._waiting import afresh
 from npystream.errors import Error, MismatchError
 from npystream.io._access import Access, Ints
 from npystream.io._probe import groups_of, probe
+from npystream.io._rearrange import native
 from npystream.io._stored import Stored
 
 _PATIENCE = 1024
@@ -30,6 +31,7 @@ class Expected:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     path: str
+    found: np.dtype[Any]
 
     @property
     def nbytes(self) -> int:
@@ -41,9 +43,9 @@ class Expected:
             return
         remedy = "pass dtype= to cast them to one type, or " if recipe.dtype != self.dtype else ""
         raise MismatchError(
-            f"holds {describe(recipe.target)} of shape {recipe.shape}, but {self.path} holds "
-            f"{describe(self.target)} of shape {self.shape}; the samples of a source must agree, "
-            f"so {remedy}save this file again to match or leave it out"
+            f"holds {describe(native(recipe.viewed))} of shape {recipe.shape}, but {self.path} "
+            f"holds {describe(self.found)} of shape {self.shape}; the samples of a source must "
+            f"agree, so {remedy}save this file again to match or leave it out"
         )
 
 
@@ -129,7 +131,9 @@ class FileColumn:
     def _settle(self, stored: Stored, path: str) -> None:
         self.typical = recipe = recipe_for(Layout.of(stored.header), self.selection)
         self.archived = stored.size is not None or stored.stream is not None or not stored.marks
-        self.expected = Expected(recipe.target, recipe.dtype, recipe.shape, path)
+        self.expected = Expected(
+            recipe.target, recipe.dtype, recipe.shape, path, native(recipe.viewed)
+        )
         self.guess = Guess(recipe, stored) if stored.marks else None
         if self.selection.dtype is not None:
             self.selection = replace(self.selection, dtype=recipe.target, settled=True)

@@ -14,7 +14,7 @@ from npystream.engine._recipe import Recipe
 from npystream.engine._runs import c_strides, find_runs
 from npystream.errors import InvalidDTypeError, LimitError, MismatchError
 from npystream.io._npy import MAX_DIMS, Header
-from npystream.io._rearrange import native
+from npystream.io._rearrange import native, needs_swap
 
 
 class Layout(NamedTuple):
@@ -80,6 +80,8 @@ def recipe_for(layout: Layout, selection: Selection) -> Recipe:
     viewed = native(stored)
     if selection.view is not None:
         shape, viewed = _relabel(shape, viewed, selection.view), selection.view.base
+        if needs_swap(viewed):  # it states the order of the stored bytes, so they are swapped once
+            stored = native(stored)
     if len(shape) > MAX_DIMS:
         raise LimitError(
             f"the sample has {len(shape)} dimensions, past the fixed limit of {MAX_DIMS}; "
@@ -105,8 +107,10 @@ def _field(layout: Layout, name: str) -> tuple[Layout, int]:
             expected="a record",
         )
     if name not in fields:
+        names = layout.dtype.names or ()
+        listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
         raise MismatchError(
-            f"there is no field {name!r} in the input type, {found}; pass one of its fields' names"
+            f"there is no field {name!r} in the input type, {found}; pass one of {listed}"
         )
     dtype, start = fields[name][:2]
     shape, strides = layout.shape, layout.strides

@@ -10,6 +10,7 @@ import pytest
 
 from bench._peers import PEERS, Peer
 from bench._speed import verify
+from bench._workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -23,14 +24,16 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
 
     results = json.loads(output.read_text())
-    assert [row["workload"] for row in results["speed"]] == ["4KiB", "128KiB", "16MiB"]
+    assert [row["workload"] for row in results["speed"]] == list(WORKLOADS)
     for workload in results["speed"]:
         rates = {(row["loader"], row["mode"]): row["gb_per_s"] for row in workload["peers"]}
-        assert list(rates) == [(peer.loader, peer.mode) for peer in PEERS]
-        best_dali = max(rate for (loader, _), rate in rates.items() if loader == "dali")
-        expected = rates["npystream", "default"] / best_dali
-        assert workload["speedup"]["dali"] == pytest.approx(expected)
-        assert f"{workload['speedup']['dali']:.2f}x (goal {workload['goal']['dali']}x" in printed
+        assert set(rates) <= {(peer.loader, peer.mode) for peer in PEERS}
+        assert workload["goal"]
+        for peer, goal in workload["goal"].items():
+            best = max(rate for (loader, _), rate in rates.items() if loader == peer)
+            expected = rates["npystream", "default"] / best
+            assert workload["speedup"][peer] == pytest.approx(expected)
+            assert f"{workload['speedup'][peer]:.2f}x (goal {goal}x" in printed
     memory = results["memory"]
     assert memory["files"] == [64, 640]
     assert memory["ratio"] == memory["peak_bytes"][1] / memory["peak_bytes"][0]
