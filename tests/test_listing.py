@@ -1,6 +1,7 @@
 """Files, directories, globs and sequences become listings."""
 
 import errno
+import hashlib
 import os
 import pickle
 from pathlib import Path
@@ -185,3 +186,24 @@ def test_bad_argument_is_quoted_at_once(where, pattern, error, message):
 def test_pattern_is_never_ignored(where):
     with pytest.raises(ValueError, match="searching a directory"):
         listed(where, "*.npy")
+
+
+@pytest.mark.parametrize("folder", ["", "./", "d/", "../d/", "/", "/mnt/é/"])
+def test_digest_is_fixed_for_ever_wherever_the_folder_is(folder):
+    listing = Listing.of([f"{folder}a/x.npy", f"{folder}b.npy"], "/home")
+    assert listing.digest().hex() == "b5522fb3ebd40f6efc4f18a266a63f9d"
+
+
+@pytest.mark.parametrize(
+    ("paths", "hashed"),
+    [
+        ([], ""),
+        (["/d/a"], "a\0"),
+        (["/d/x2", "/d/x1"], "x2\0x1\0"),
+        (["/d/a/b/x", "/d/ab/x", "/d/a/b/y"], "a/b/x\0ab/x\0a/b/y\0"),
+        (["/d/x", "/e/d/x", "/d/x"], "d/x\0e/d/x\0d/x\0"),
+    ],
+)
+def test_digest_drops_only_the_folders_that_every_path_shares(paths, hashed):
+    expected = hashlib.blake2b(hashed.encode(), digest_size=16).digest()
+    assert Listing.of(paths, "/").digest() == expected

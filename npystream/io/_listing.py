@@ -1,20 +1,34 @@
 """Which files a source reads: :class:`Where` is the request and :class:`Listing` the answer."""
 
-import errno
+import hashlib
 import os
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream.io._search import find
+from npystream.io._filelist import FileList, read_entries
+from npystream.io._search import (
+    PATH_TYPES,
+    encode_path,
+    find,
+    no_working_directory,
+    working_directory,
+)
 
-_PATH = (str, bytes, os.PathLike)
 _PACKED_AT_ONCE = 256
+
+
+class _Lines(NamedTuple):
+    """A file list, and the line on which it names each path."""
+
+    path: str
+    numbers: NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +38,21 @@ class Listing:
     Attributes:
         blob: The absolute paths in the file system's encoding, each followed by a NUL.
         starts: The offset of each path in ``blob``; read-only.
+        cwd: The working directory that the source noted; empty if it had been removed.
+        origin: The lines that named these paths, or the listing whose partners they are.
     """
 
     blob: bytes = field(repr=False)
     starts: NDArray[np.int64]
     _relative: NDArray[np.bool_] = field(repr=False)
-    _cwd_size: int = field(repr=False)  # the bytes put before each relative path
+    cwd: str = field(repr=False)
+    origin: "_Lines | Listing | None" = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.starts.flags.writeable = self._relative.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.blob, self.starts, self._relative, self._cwd_size)
+        return type(self), (self.blob, self.starts, self._relative, self.cwd, self.origin)
 
     @classmethod
     def of(cls, paths: Sequence[str], cwd: str) -> Self:
@@ -55,13 +72,10 @@ class Listing:
         starts[1:] = ends[:-1] + 1
         relative = octets[starts] != ord("/")
         if not relative.any():
-            return cls(packed, starts, relative, 0)
+            return cls(packed, starts, relative, cwd)
         if not cwd:
-            raise FileNotFoundError(
-                errno.ENOENT,
-                "The working directory no longer exists, so give an absolute path",
-                os.fsdecode(packed[starts[relative.argmax()] : ends[relative.argmax()]]),
-            )
+            first = relative.argmax()
+            raise no_working_directory(os.fsdecode(packed[starts[first] : ends[first]]))
         # Paths are not normalised: "link/../x" is not "x".
         base = os.fsencode(os.path.join(cwd, ""))
         if relative.all():
@@ -70,7 +84,7 @@ class Listing:
             paths = packed.split(b"\0")
             blob = b"\0".join([p if p[:1] in b"/" else base + p for p in paths])
         starts[1:] += np.cumsum(relative[:-1]) * len(base)
-        return cls(blob, starts, relative, len(base))
+        return cls(blob, starts, relative, cwd)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -79,6 +93,49 @@ class Listing:
         """Return path ``i`` as the user spelled it: relative if it was given so."""
         start = int(self.starts[i]) + (self._cwd_size if self._relative[i] else 0)
         return os.fsdecode(self.blob[start : self.blob.index(0, start)])
+
+    def paths(self) -> list[str]:
+        """Return every path as the user spelled it."""
+        skip = len(os.path.join(self.cwd, ""))
+        paths = os.fsdecode(self.blob).split("\0")[:-1]
+        return [p[skip:] if r else p for p, r in zip(paths, self._relative.tolist(), strict=True)]
+
+    def note(self, i: int) -> str | None:
+        """Say where path ``i`` came from, as a phrase for an error, unless it is plain to see."""
+        if self.origin is None:
+            return None
+        if isinstance(self.origin, _Lines):
+            return f"named on line {self.origin.numbers[i]} of {self.origin.path}"
+        partner, note = f"the partner of {self.origin.path(i)}", self.origin.note(i)
+        return partner if note is None else f"{partner}, {note}"
+
+    def digest(self) -> bytes:
+        """Return 16 bytes that stand for these names in this order, wherever their folder is.
+
+        Checkpoints store this, so the definition must never change: take the absolute paths,
+        remove from each the longest prefix that they all share and that ends with a slash, follow
+        each with a NUL, and hash the whole with BLAKE2b at a digest size of 16.
+        """
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> bytes:
+        names = text = b"\0" + self.blob
+        if len(self):
+            ends = [self.blob[: self.blob.index(0)], self.blob[self.starts[-1] : -1]]
+            folder = bytes(os.path.commonprefix(ends) or b"")  # noqa: RUF071 (cut at a slash below)
+            # The first and last paths nearly always settle it; the length shows whether they did.
+            while folder := folder[: folder.rfind(b"/") + 1]:
+                names = text.replace(b"\0" + folder, b"\0")
+                if len(text) - len(names) == len(self) * len(folder):
+                    break
+                folder = folder[:-1]
+        return hashlib.blake2b(memoryview(names)[1:], digest_size=16).digest()
+
+    @cached_property
+    def _cwd_size(self) -> int:
+        """The bytes put before each relative path."""
+        return len(os.fsencode(os.path.join(self.cwd, "")))
 
 
 class Where(ABC):
@@ -93,19 +150,23 @@ class Where(ABC):
 
         Raises:
             TypeError: ``where`` is not a path or paths, or ``pattern`` is not a string.
-            ValueError: Either is empty or holds a NUL, or ``pattern`` comes with a sequence.
+            ValueError: Either is empty or holds a NUL, or ``pattern`` comes with a list.
         """
         if pattern is not None:
             _check_pattern(pattern)
-        try:
-            cwd = os.getcwd()
-        except FileNotFoundError:
-            cwd = ""  # absolute paths still work
-        if isinstance(where, _PATH):
-            return _Search(os.fsdecode(_encode(where, "where")), pattern, default_pattern, cwd)
+        if isinstance(where, FileList):
+            if pattern is not None:
+                raise ValueError(
+                    f"pattern={pattern!r} is for searching a directory, but where is a FileList; "
+                    "edit the list, or leave pattern out"
+                )
+            return _Listed(where)
+        cwd = working_directory()
+        if isinstance(where, PATH_TYPES):
+            return _Search(os.fsdecode(encode_path(where, "where")), pattern, default_pattern, cwd)
         if not isinstance(where, Iterable) or isinstance(where, Mapping | bytearray | memoryview):
             raise TypeError(
-                "where must be a file, a directory, a glob or a sequence of paths, "
+                "where must be a file, a directory, a glob, a FileList or a sequence of paths, "
                 f"not {reprlib.repr(where)}"
             )
         if pattern is not None:
@@ -117,7 +178,7 @@ class Where(ABC):
         if not paths:
             raise ValueError(f"where={reprlib.repr(where)} is empty; give at least one path")
         if isinstance(where, Set) and not isinstance(where, type({}.keys())):
-            paths = sorted(os.fsdecode(_encode(path, "an item of where")) for path in paths)
+            paths = sorted(os.fsdecode(encode_path(path, "an item of where")) for path in paths)
         # Packing many paths would hold up the caller's event loop.
         return _Paths(_pack(paths) if len(paths) <= _PACKED_AT_ONCE else tuple(paths), cwd)
 
@@ -127,7 +188,8 @@ class Where(ABC):
 
         Raises:
             FileNotFoundError: Nothing matches.
-            OSError: A folder cannot be read.
+            OSError: A folder or a file list cannot be read.
+            FormatError: A file list is not text, or is empty.
             ValueError: ``pattern`` was given, but the path is not a directory.
         """
 
@@ -158,6 +220,18 @@ class _Paths(Where):
         return Listing.of(self.paths, self.cwd)
 
 
+@dataclass(frozen=True)
+class _Listed(Where):
+    """The paths in a text file. A missing one fails when it is read."""
+
+    source: FileList
+
+    def list(self) -> Listing:
+        paths, numbers = read_entries(self.source)
+        listing = Listing.of(paths, self.source._cwd)
+        return replace(listing, origin=_Lines(self.source.path, numbers))
+
+
 def _check_pattern(pattern: object) -> None:
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string such as '*.npy', not {reprlib.repr(pattern)}")
@@ -182,18 +256,4 @@ def _pack(paths: Sequence[Any]) -> bytes:
         if nuls == len(paths) and all(paths):
             return packed
     # One at a time, to name the bad one.
-    return b"".join(_encode(path, f"where[{i}]") + b"\0" for i, path in enumerate(paths))
-
-
-def _encode(path: object, name: str) -> bytes:
-    if not isinstance(path, _PATH):
-        raise TypeError(f"{name} must be a str, bytes or os.PathLike, not {reprlib.repr(path)}")
-    try:
-        encoded = os.fsencode(path)
-    except UnicodeEncodeError:
-        raise ValueError(f"{name} cannot be encoded as a file name: {path!r}") from None
-    if not encoded:
-        raise ValueError(f"{name} is the empty path {path!r}; write '.' for the working directory")
-    if 0 in encoded:
-        raise ValueError(f"{name} must be a path, but holds a NUL: {reprlib.repr(path)}")
-    return encoded
+    return b"".join(encode_path(path, f"where[{i}]") + b"\0" for i, path in enumerate(paths))

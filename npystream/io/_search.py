@@ -9,8 +9,12 @@ import errno
 import fnmatch
 import os
 import re
+import reprlib
 import stat
 from collections.abc import Callable, Iterator
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+PATH_TYPES = (str, bytes, os.PathLike)
 
 _WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -18,6 +22,41 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 # One component of a glob: "**", a literal name, or a test of names.
 _Step = str | Callable[[str], object]
+
+
+def encode_path(path: object, name: str) -> bytes:
+    """Check and encode a path. A ``TypeError`` or ``ValueError`` calls it ``name``."""
+    if not isinstance(path, PATH_TYPES):
+        raise TypeError(f"{name} must be a str, bytes or os.PathLike, not {reprlib.repr(path)}")
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} cannot be encoded as a file name: {path!r}") from None
+    if not encoded:
+        raise ValueError(f"{name} is the empty path {path!r}; write '.' for the working directory")
+    if 0 in encoded:
+        raise ValueError(f"{name} must be a path, but holds a NUL: {reprlib.repr(path)}")
+    return encoded
+
+
+def working_directory() -> str:
+    """Return the working directory, or "" if it has been removed: absolute paths still work."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+def no_working_directory(path: str) -> FileNotFoundError:
+    """Return the error for a relative path that has nowhere to start from."""
+    return _missing("The working directory no longer exists, so give an absolute path", path)
+
+
+def absolute(path: str, cwd: str) -> str:
+    """Join ``path`` to a noted working directory, without normalising it."""
+    if not cwd and not os.path.isabs(path):
+        raise no_working_directory(path)
+    return os.path.join(cwd, path)
 
 
 def find(path: str, pattern: str | None, default_pattern: str, cwd: str) -> list[str]:
@@ -30,9 +69,7 @@ def find(path: str, pattern: str | None, default_pattern: str, cwd: str) -> list
         OSError: A folder cannot be read.
         ValueError: ``pattern`` was given, but ``path`` is not a directory.
     """
-    if not cwd and not os.path.isabs(path):
-        raise _missing("The working directory no longer exists, so give an absolute path", path)
-    full = os.path.join(cwd, path)
+    full = absolute(path, cwd)
     if _is_folder(full):
         return _in_directory(path, pattern or default_pattern, cwd)
     exists = _stat(full, follow=False) is not None
