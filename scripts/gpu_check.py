@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
-REQUIRED = ["aiofiles", "anyio", "cupy", "numpy", "pytest", "pytest_asyncio", "rich", "typer"]
+REQUIRED = ["anyio", "cupy", "numpy", "pytest", "pytest_asyncio", "rich", "typer"]
 # File size: the shape of one complex64 sample, the number of files, the batch size.
 BENCHMARKS = {
     "4KiB": ("16,32", 20_000, 256),
