@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from npystream.io._filelist import FileList, read_entries
@@ -120,17 +121,23 @@ class Listing:
 
     @cached_property
     def _digest(self) -> bytes:
-        names = text = b"\0" + self.blob
+        names = np.frombuffer(self.blob, np.uint8)
         if len(self):
-            ends = [self.blob[: self.blob.index(0)], self.blob[self.starts[-1] : -1]]
-            folder = bytes(os.path.commonprefix(ends) or b"")  # noqa: RUF071 (cut at a slash below)
-            # The first and last paths nearly always settle it; the length shows whether they did.
-            while folder := folder[: folder.rfind(b"/") + 1]:
-                names = text.replace(b"\0" + folder, b"\0")
-                if len(text) - len(names) == len(self) * len(folder):
-                    break
-                folder = folder[:-1]
-        return hashlib.blake2b(memoryview(names)[1:], digest_size=16).digest()
+            # Each path is a run of bytes to drop, then a run to keep.
+            runs = np.full((len(self), 2), self._shared_folder_size())
+            runs[:, 1] = np.diff(self.starts, append=len(names)) - runs[:, 0]
+            names = names[np.tile([False, True], len(self)).repeat(runs.ravel())]
+        return hashlib.blake2b(names.data, digest_size=16).digest()
+
+    def _shared_folder_size(self) -> int:
+        shortest = int(np.diff(self.starts, append=len(self.blob)).min())
+        heads = sliding_window_view(np.frombuffer(self.blob, np.uint8), shortest)[self.starts]
+        size = self.blob.rfind(b"/", 0, shortest) + 1
+        # The last path nearly always settles it, so the rest are compared once.
+        for sample in (heads[-1:], heads):
+            while not (sample[:, :size] == heads[0, :size]).all():
+                size = self.blob.rfind(b"/", 0, size - 1) + 1
+        return size
 
     @cached_property
     def _cwd_size(self) -> int:
