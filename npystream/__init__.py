@@ -3,7 +3,7 @@
 from npystream.dtypes._enums import EnumDType
 from npystream.engine._engine import Engine
 from npystream.engine._reader import Reader
-from npystream.engine._sources import Files
+from npystream.engine._sources import Files, Rows
 from npystream.errors import (
     ClosedError,
     DeviceError,
@@ -14,6 +14,7 @@ from npystream.errors import (
     MismatchError,
     UnsupportedDTypeError,
 )
+from npystream.io._filelist import FileList
 from npystream.memory._batch import Batch
 from npystream.memory._tensor import Tensor
 
@@ -24,12 +25,14 @@ __all__ = [
     "Engine",
     "EnumDType",
     "Error",
+    "FileList",
     "Files",
     "FormatError",
     "InvalidDTypeError",
     "LimitError",
     "MismatchError",
     "Reader",
+    "Rows",
     "Tensor",
     "UnsupportedDTypeError",
 ]

@@ -23,15 +23,24 @@ MEMBERS = {
     "Batch": f"{ARRAY} epoch indices paths shapes tags valid",
     "Engine": "aclose close native",
     "EnumDType": "",
-    "Files": "",
-    "Reader": "aclose close device epoch stats",
+    "FileList": "",
+    "Files": "replace",
+    "Rows": "replace",
+    "Reader": "aclose close device epoch errors load_state_dict set_epoch shard state_dict stats",
     "Tensor": ARRAY,
 }
+SOURCE = (
+    "pattern=None, member=None, field=None, region=None, view=None, dtype=None, ragged='error', "
+    "shape=None, fill=0"
+)
 SIGNATURES = {
     "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
     "max_header='1MiB')",
-    "Files": "(where, *, pattern=None, member=None, field=None, view=None, dtype=None)",
-    "Reader": "(source, *, batch_size=1, device='auto', prefetch=None, engine=None)",
+    "Files": f"(where, *, {SOURCE})",
+    "FileList": "(path, root=None)",
+    "Rows": f"(where, *, rows=slice(None, None, None), window=None, stride=None, {SOURCE})",
+    "Reader": "(source, *, batch_size=1, device='auto', shuffle=False, seed=0, sampler=None, "
+    "shard=None, last=None, on_error='raise', max_errors=100, prefetch=None, engine=None)",
 }
 
 

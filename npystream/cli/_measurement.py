@@ -91,7 +91,7 @@ def measure(
         if batch_size is None:
             batch_size = min(max(_DEFAULT_BATCH_BYTES // max(nbytes, 1), 1), _DEFAULT_BATCH_SIZE)
 
-        def make_reader() -> ns.Reader:
+        def make_reader() -> ns.Reader[ns.Batch]:
             return ns.Reader(ns.Files(paths, member=member), batch_size=batch_size, engine=engine)
 
         if not cold:

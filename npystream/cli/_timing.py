@@ -53,7 +53,7 @@ class Stopwatch:
         self._advance(samples)
 
 
-def stream_pass(make_reader: Callable[[], ns.Reader], watch: Stopwatch) -> None:
+def stream_pass(make_reader: Callable[[], ns.Reader[ns.Batch]], watch: Stopwatch) -> None:
     """Pass over the files with a new reader, so that nothing was read ahead of the clock."""
 
     async def consume() -> None:

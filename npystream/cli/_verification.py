@@ -53,7 +53,9 @@ def same_bits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
     return all(ours.tobytes() == _native_bytes(theirs) for ours, theirs in pairs)
 
 
-def verify(reader: ns.Reader, paths: Sequence[str], member: str | None, advance: Advance) -> int:
+def verify(
+    reader: ns.Reader[ns.Batch], paths: Sequence[str], member: str | None, advance: Advance
+) -> int:
     """Check one pass of ``reader`` against ``paths``, in order, and return the samples checked.
 
     Raises:

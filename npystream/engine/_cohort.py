@@ -1,19 +1,21 @@
 """Columns over one listing, which are read together so that each file is opened once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 
-from npystream.engine._column import FileColumn, Guess
+from npystream.engine._array_column import ArrayColumn
+from npystream.engine._column import Column, Guess
 from npystream.engine._core import Settings
-from npystream.engine._finish import Part
+from npystream.engine._finish import Part, part_for
 from npystream.engine._gather import Gather
-from npystream.engine._plan import PIECE_FILES, Piece, Plan, piece_length
+from npystream.engine._plan import LARGE_SAMPLE, PIECE_FILES, PIECE_ROWS, Piece, Plan, piece_length
 from npystream.engine._request import Group, Request
+from npystream.engine._row_column import RowColumn
 from npystream.io._access import Access, Ints
-from npystream.io._descriptors import spare_descriptors
+from npystream.io._descriptors import KeptFiles, spare_descriptors
 from npystream.memory._pool import Bytes, Pool
 
 _CACHED_GATHERS = 256
@@ -25,32 +27,42 @@ _ROW_BYTES = 128
 class Cohort:
     """Fills pieces from files. Its methods run on many workers at once."""
 
-    def __init__(self, columns: dict[int, FileColumn], settings: Settings) -> None:
-        self.columns = columns
-        self._listing = next(iter(columns.values())).listing
+    def __init__(self, columns: dict[int, Column], settings: Settings) -> None:
+        self._columns = columns
+        first = next(iter(columns.values()))
+        self._listing, self._rows = first.listing, isinstance(first, RowColumn)
         self._max_header = settings.max_header
-        self._archived = any(column.archived for column in columns.values())
+        self._archived = any(column.probes_archives for column in columns.values())
         self._held = min(max(spare_descriptors() // settings.threads, 1), _MOST_HELD)
         self._gathers: dict[object, Gather] = {}
         recipes = [column.typical for column in columns.values()]
-        self.sample_bytes = sum(max(r.nbytes, r.raw_nbytes) for r in recipes)
+        self.sample_bytes = sum(
+            max(column.expected.nbytes, column.typical.raw_nbytes) for column in columns.values()
+        )
         self.scratch_bytes = sum(r.raw_nbytes for r in recipes if not r.plain)
         marks = [mark for c in columns.values() if c.guess for _, mark in c.guess.stored.marks]
         table = sum(map(len, marks)) + _ROW_BYTES * (len(marks) + sum(len(r.runs) for r in recipes))
-        self.piece_length = piece_length(max(self.sample_bytes, table), PIECE_FILES)
+        most = PIECE_ROWS if self._rows else PIECE_FILES
+        self.piece_length = piece_length(max(self.sample_bytes, table), most)
+        ragged = any(column.shaping.ragged != "error" for column in columns.values())
+        self.divides = len(columns) == 1 and self.sample_bytes > LARGE_SAMPLE and not ragged
+        """Whether single samples are cut into pieces."""
+        self.surveys = ragged or self.divides
+        """Whether samples must be located before a job can be planned."""
 
     def survey(self, request: Request) -> int:
-        """Probe every sample of ``request`` ahead of planning. Return the bytes read."""
-        access, count = self._access(), len(request.indices)
-        for number, column in self.columns.items():
-            request.located[number] = column.locate(request, np.arange(count), access)
+        """Locate every sample of ``request``. Return the bytes read."""
+        access = self._access(request)
+        found = list(self._locate(request, np.arange(len(request.indices)), access))
+        for k, number in enumerate(self._columns):
+            request.located[number] = [group for groups in found for group in groups[k]]
         return access.bytes_read
 
     def fill(
         self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
     ) -> int:
         """Read a piece into one window per column. Return the bytes read."""
-        access = self._access()
+        access = self._access(request)
 
         def read(groups: list[list[Group]]) -> None:
             if parts := _parts(groups, plan, piece):
@@ -59,26 +71,34 @@ class Cohort:
                     self.scratch_bytes = max(self.scratch_bytes, self.sample_bytes)
                 gather.run(request, access, gather.files, windows, scratch)
 
-        if piece.ranges[0][0] in request.located:
-            read([_within(request, plan, piece, number) for number in self.columns])
+        if self.surveys:
+            read([_within(request, plan, piece, number) for number in self._columns])
             return access.bytes_read
         unknown = self._read_on_guess(request, access, plan, piece, windows, scratch)
-        if unknown is None:
-            return access.bytes_read
-        # An archive takes several reads to find its members, so it is held open meanwhile.
-        step = self._held if self._archived else len(unknown)
-        probed = []
-        for first in range(0, len(unknown), step):
-            positions = unknown[first : first + step]
-            with access.holding(request.indices[positions]) if self._archived else nullcontext():
-                probed.append([c.locate(request, positions, access) for c in self.columns.values()])
-                read(probed[-1])
-        for k, column in enumerate(self.columns.values()):
-            column.revise([g for groups in probed for g in groups[k]], piece.last - piece.first)
+        if unknown is not None:
+            found = []
+            for groups in self._locate(request, unknown, access):
+                read(groups)
+                found.append(groups)
+            for k, column in enumerate(self._columns.values()):
+                column.revise([g for groups in found for g in groups[k]], piece.last - piece.first)
         return access.bytes_read
 
-    def _access(self) -> Access:
-        return Access(self._listing, max_header=self._max_header)
+    def _access(self, request: Request) -> Access:
+        kept = None
+        if self._rows:
+            kept = request.kept.get(self) or request.kept.setdefault(self, KeptFiles(self._listing))
+        return Access(self._listing, max_header=self._max_header, kept=kept)
+
+    def _locate(
+        self, request: Request, positions: Ints, access: Access
+    ) -> Iterator[list[list[Group]]]:
+        """Yield each column's groups, a few archives at a time, which are held open meanwhile."""
+        step = self._held if self._archived else len(positions)
+        for first in range(0, len(positions), step):
+            some = positions[first : first + step]
+            with access.holding(request.indices[some]) if self._archived else nullcontext():
+                yield [column.locate(request, some, access) for column in self._columns.values()]
 
     def _read_on_guess(
         self,
@@ -90,7 +110,7 @@ class Cohort:
         scratch: Pool,
     ) -> Ints | None:
         """Read the piece as the columns guess. Return the positions still to be read, if any."""
-        guesses = [column.guess for column in self.columns.values()]
+        guesses = [column.guess for column in self._columns.values()]
         if None in guesses:
             return np.arange(piece.first, piece.last)
         key = (piece, *guesses)
@@ -107,9 +127,24 @@ class Cohort:
         return np.array(sorted(doubts)) if doubts else None
 
 
+def cohorts_of(
+    columns: Sequence[Column | ArrayColumn], settings: Settings
+) -> list[tuple[list[int], Cohort | ArrayColumn]]:
+    """Sort columns into cohorts, each with its columns' numbers."""
+    together: dict[object, dict[int, Column]] = {}
+    arrays: list[tuple[list[int], Cohort | ArrayColumn]] = []
+    for number, column in enumerate(columns):
+        if isinstance(column, ArrayColumn):
+            arrays.append(([number], column))
+        else:
+            key = (type(column), column.listing.blob) if len(columns) > 1 else None
+            together.setdefault(key, {})[number] = column
+    return [*((list(some), Cohort(some, settings)) for some in together.values()), *arrays]
+
+
 def _guessed(guess: Guess, positions: Ints) -> Group:
     # Positions stand in for the files, which differ from job to job.
-    starts = np.full(len(positions), guess.stored.start)
+    starts = np.full(len(positions), guess.start)
     return Group(guess.recipe, guess.stored, positions, positions, starts)
 
 
@@ -125,8 +160,10 @@ def _within(request: Request, plan: Plan, piece: Piece, column: int) -> list[Gro
 def _parts(groups: Sequence[Sequence[Group]], plan: Plan, piece: Piece) -> list[Part]:
     parts = []
     for window, (column, start, _) in enumerate(piece.ranges):
-        starts = plan.placements[column].starts
+        placement = plan.placements[column]
         for group in groups[window]:
-            places = np.zeros(1, np.int64) if piece.partial else starts[group.positions] - start
-            parts.append(Part(group, window, places))
+            places = placement.starts[group.positions] - start
+            if piece.partial:
+                places[:] = 0
+            parts.append(part_for(group, window, places, placement.box))
     return parts

@@ -1,52 +1,38 @@
-"""A source bound to its files: what its samples must be, and where each one is."""
+"""A source bound to its files: what its samples must be, and how each one is read."""
 
-import math
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from npystream.dtypes._enums import DType
-from npystream.dtypes._names import describe
 from npystream.engine._recipe import Recipe
+from npystream.engine._region import Frame, Framed, Region, checked_region, crop_of
 from npystream.engine._request import Group, Request
-from npystream.engine._selection import Layout, Selection, recipe_for
+from npystream.engine._selection import Layout, field_of, recipe_for
+from npystream.engine._shaping import Expected
+from npystream.engine._sources import Source
 from npystream.engine._waiting import afresh
-from npystream.errors import Error, MismatchError
+from npystream.errors import Error
 from npystream.io._access import Access, Ints
-from npystream.io._probe import groups_of, probe
 from npystream.io._rearrange import native
 from npystream.io._stored import Stored
 
-_PATIENCE = 1024
-"""How many unreadable files may come before the first readable one."""
+_SAMPLED_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Expected:
-    """What every sample must be, and the file that set it."""
+class Reading(NamedTuple):
+    """How to read one sample."""
 
-    target: DType
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    path: str
-    found: np.dtype[Any]
+    recipe: Recipe
+    shift: int
+    """From the sample's start to that of the recipe's runs."""
+    frame: Frame | None = None
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def check(self, recipe: Recipe) -> None:
-        """Raise, without a path, if a sample cannot join the others."""
-        if recipe.dtype == self.dtype and recipe.shape == self.shape:
-            return
-        remedy = "pass dtype= to cast them to one type, or " if recipe.dtype != self.dtype else ""
-        raise MismatchError(
-            f"holds {describe(native(recipe.viewed))} of shape {recipe.shape}, but {self.path} "
-            f"holds {describe(self.found)} of shape {self.shape}; the samples of a source must "
-            f"agree, so {remedy}save this file again to match or leave it out"
-        )
+    def shape(self) -> tuple[int, ...]:
+        return self.frame.shape if self.frame else self.recipe.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +41,18 @@ class Guess:
 
     recipe: Recipe
     stored: Stored
+    start: int
+
+
+class Spots(NamedTuple):
+    """Samples that are laid out alike, and where they are."""
+
+    layout: Layout
+    stored: Stored
+    positions: Ints
+    files: Ints
+    starts: Ints
+    stamps: Ints
 
 
 def at(path: str, error: Error) -> BaseException:
@@ -63,77 +61,124 @@ def at(path: str, error: Error) -> BaseException:
     return afresh(error)
 
 
-class FileColumn:
-    """One sample per file.
+class Column(ABC):
+    """The samples of one source over files. After :meth:`settle`, workers share it."""
 
-    Most data sets repeat one header, so files are read on a guess and their headers compared
-    afterwards. The guess follows the majority of the files lately probed.
-    """
+    expected: Expected
+    typical: Recipe
+    """The first readable sample's recipe, by which jobs are sized."""
+    guess: Guess | None = None
+    probes_archives = False
 
-    def __init__(self, selection: Selection, access: Access) -> None:
-        """Probe files until one is readable, or raise the first one's error."""
-        self.listing = access.listing
-        self.selection = selection
-        self.guess: Guess | None = None
-        first_error: BaseException | None = None
-        for file in range(min(len(self.listing), _PATIENCE)):
-            found = probe(access, np.array([file]), selection.member)
-            error: BaseException | None = found.errors.get(0)
-            if error is None:
-                try:
-                    self._settle(found.kinds[0], self.listing.path(file))
-                    return
-                except Error as refusal:
-                    error = at(self.listing.path(file), refusal)
-            first_error = first_error or error
-        assert first_error is not None
-        raise first_error
+    def __init__(self, source: Source, *, seed: int, max_header: int) -> None:
+        self.listing = source._listing()
+        self.shaping = source._shaping
+        self._selection, self._region = source._selection, source._region
+        self._seed, self._max_header = seed, max_header
 
-    def __len__(self) -> int:
-        return len(self.listing)
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def files_of(self, indices: Ints) -> Ints:
+        """Return the file of each sample."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Find the first readable sample, which sets what is expected."""
+
+    @abstractmethod
+    def locate(self, request: Request, positions: Ints, access: Access) -> list[Group]:
+        """Find the samples at ``positions``. Those that cannot be read fail in ``request``."""
+
+    def revise(self, groups: list[Group], among: int) -> None:  # noqa: B027
+        """Reconsider the guess, now that ``groups`` out of ``among`` samples were located."""
 
     def paths(self, indices: Ints) -> list[str]:
-        """Return the file of each sample."""
-        return [self.listing.path(index) for index in indices.tolist()]
+        """Return the path of each sample's file."""
+        return [self.listing.path(file) for file in self.files_of(indices).tolist()]
 
-    def locate(self, request: Request, positions: Ints, access: Access) -> list[Group]:
-        """Probe the samples at ``positions``. Those that cannot be read fail in ``request``."""
-        files = request.indices[positions]
-        found = probe(access, files, self.selection.member)
-        for k, error in found.errors.items():
-            request.fail(int(positions[k]), error)
-        groups = []
-        for alike in groups_of(found.which):
-            if found.which[alike[0]] < 0:
-                continue
-            stored = found.kinds[found.which[alike[0]]]
+    def identity(self) -> list[bytes]:
+        """Return what a checkpoint knows this data by. Version 1 of the state fixes it."""
+        file, stored = self._first
+        header, stream = stored.header, stored.stream
+        if stream is None:
+            read = self._access().reader(file)
+            size = min(header.nbytes, _SAMPLED_BYTES)
+            values = read(stored.start, size) + read(stored.start + header.nbytes - size, size)
+        else:
+            values = stream.crc.to_bytes(4, "little")
+        described = f"{header.dtype.str} {header.shape}".encode()
+        return [self.listing.digest(), described, values]
+
+    def _access(self) -> Access:
+        return Access(self.listing, max_header=self._max_header)
+
+    def _settle(self, layout: Layout, stored: Stored, file: int, index: int) -> Reading:
+        """Take one sample as the measure of all. Our own errors have no path yet."""
+        reading = self._reading(layout, *self._region_of(layout, index, 0))
+        self.shaping.check(reading.shape)
+        self.typical, self._first = reading.recipe, (file, stored)
+        path = self.listing.path(file)
+        found, target = native(reading.recipe.viewed), reading.recipe.target
+        self.expected = Expected(target, reading.shape, path, self.shaping, found)
+        if self._selection.dtype is not None:
+            self._selection = replace(self._selection, dtype=reading.recipe.target, settled=True)
+        return reading
+
+    def _groups(self, request: Request, spots: Spots, *, cached: bool = False) -> list[Group]:
+        """Work out the reads for samples that are laid out alike."""
+
+        def group(reading: Reading, which: Ints | slice, shifts: Ints | int) -> Group:
+            where = (spots.positions[which], spots.files[which], spots.starts[which] + shifts)
+            stamps = spots.stamps[which]
+            return Group(reading.recipe, spots.stored, *where, stamps, reading.frame, cached)
+
+        def refuse(k: int, error: Error) -> None:
+            request.fail(int(spots.positions[k]), at(self.listing.path(spots.files[k]), error))
+
+        try:
+            field_of(spots.layout, self._selection.field)
+            if not callable(self._region):
+                reading = self._checked(spots.layout, self._region, None)
+                return [group(reading, slice(None), reading.shift)]
+        except Error as error:
+            for k in range(len(spots.positions)):
+                refuse(k, error)
+            return []
+        alike: defaultdict[Reading, list[tuple[int, int]]] = defaultdict(list)
+        for k, index in enumerate(request.indices[spots.positions].tolist()):
             try:
-                recipe = recipe_for(Layout.of(stored.header), self.selection)
-                self.expected.check(recipe)
-            except Error as refusal:
-                for k in alike.tolist():
-                    request.fail(int(positions[k]), at(self.listing.path(files[k]), refusal))
+                region, frame = self._region_of(spots.layout, index, request.epoch)
+            except BaseException as error:  # the caller's own, which is never masked
+                request.abort(int(spots.positions[k]), error)
                 continue
-            starts, stamps = np.full(len(alike), stored.start), found.stamps[alike]
-            groups.append(Group(recipe, stored, positions[alike], files[alike], starts, stamps))
-        return groups
+            try:
+                reading = self._checked(spots.layout, region, frame)
+            except Error as error:
+                refuse(k, error)
+            else:
+                alike[reading._replace(shift=0)].append((k, reading.shift))
+        return [group(reading, *np.array(pairs).T) for reading, pairs in alike.items()]
 
-    def revise(self, groups: list[Group], among: int) -> None:
-        """Reconsider the guess, now that ``groups`` out of ``among`` samples had to be probed."""
-        counts: Counter[Stored] = Counter()
-        for group in groups:
-            counts[group.stored] += len(group.positions)
-        if counts.total() > among / 2:
-            ((stored, count),) = counts.most_common(1)
-            recipe = next(group.recipe for group in groups if group.stored == stored)
-            self.guess = Guess(recipe, stored) if count > among / 2 and stored.marks else None
+    def _region_of(
+        self, layout: Layout, index: int, epoch: int
+    ) -> tuple[Region | None, Frame | None]:
+        if not callable(self._region):
+            return self._region, None
+        shape = field_of(layout, self._selection.field)[0].shape
+        rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(epoch, index)))
+        region = self._region(index, shape, rng)
+        if isinstance(region, Framed):
+            return checked_region(region.region), region.frame
+        return checked_region(region), None
 
-    def _settle(self, stored: Stored, path: str) -> None:
-        self.typical = recipe = recipe_for(Layout.of(stored.header), self.selection)
-        self.archived = stored.size is not None or stored.stream is not None or not stored.marks
-        self.expected = Expected(
-            recipe.target, recipe.dtype, recipe.shape, path, native(recipe.viewed)
-        )
-        self.guess = Guess(recipe, stored) if stored.marks else None
-        if self.selection.dtype is not None:
-            self.selection = replace(self.selection, dtype=recipe.target, settled=True)
+    def _reading(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
+        layout, start = field_of(layout, self._selection.field)
+        crop, shift = crop_of(region or (), layout.shape, layout.strides)
+        return Reading(recipe_for(layout, crop, self._selection), start + shift, frame)
+
+    def _checked(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
+        reading = self._reading(layout, region, frame)
+        self.expected.check(native(reading.recipe.viewed), reading.recipe.target, reading.shape)
+        return reading

@@ -1,5 +1,7 @@
 """The work on a group's samples after their reads: inflate, check, finish and put in place."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npystream.engine._request import Group, Request
+from npystream.engine._runs import c_strides
 from npystream.errors import Error
 from npystream.io._access import Access, Buffer, Ints
 from npystream.io._checksum import bad_checksum, crc32_rows
 from npystream.io._inflate import inflate
+from npystream.io._probe import groups_of
+from npystream.io._stored import Stored
 from npystream.memory._pool import Bytes, Pool
 
 
@@ -21,6 +26,20 @@ class Part(NamedTuple):
     window: int
     places: Ints
     """Each sample's offset in the window."""
+    strides: tuple[int, ...] | None = None
+    """Those of the padded sample, if padding breaks the sample up."""
+
+
+def part_for(group: Group, window: int, places: Ints, box: tuple[int, ...] | None) -> Part:
+    """Place a group's samples within their padding, if they have any."""
+    recipe, frame = group.recipe, group.frame
+    box = frame.shape if frame else box
+    if box is None or not recipe.nbytes:
+        return Part(group, window, places)
+    strides = c_strides(box, recipe.dtype.itemsize)
+    if frame:
+        places = places + sum(map(operator.mul, frame.corner, strides))
+    return Part(group, window, places, None if box[1:] == recipe.shape[1:] else strides)
 
 
 class Chore(NamedTuple):
@@ -37,12 +56,13 @@ class Chore(NamedTuple):
 
 def chore_for(part: Part, scratch: int, scratch_used: int, checksums_used: int) -> Chore | None:
     """Decide what a part needs, and where it is read to."""
-    group, buffer, places = part
+    group, buffer, places, strides = part
     recipe, count = group.recipe, len(places)
-    if recipe.plain and group.checksum is None and group.stored.stream is None:
+    plain = recipe.plain and strides is None
+    if plain and group.checksum is None and not group.indirect:
         return None
-    packed = bool((np.diff(places) == recipe.nbytes).all())
-    if not (recipe.plain or (packed and recipe.in_place)):
+    packed = strides is None and bool((np.diff(places) == recipe.nbytes).all())
+    if not (plain or (packed and recipe.in_place)):
         buffer, places = scratch, scratch_used + np.arange(count) * recipe.raw_nbytes
     return Chore(part, buffer, places, packed, checksums_used)
 
@@ -51,6 +71,14 @@ def scatter(window: Bytes, places: Ints, samples: Bytes) -> None:
     """Copy the rows of ``samples`` to their places in ``window``."""
     if size := samples.shape[1]:
         np.ndarray((len(window) - size + 1, size), np.uint8, window, 0, (1, 1))[places] = samples
+
+
+def spread_fill(window: Bytes, item: bytes) -> None:
+    """Cover ``window`` with copies of one item."""
+    if any(item):
+        window.view((np.void, len(item)))[:] = np.void(item)
+    else:
+        window[:] = 0
 
 
 @dataclass
@@ -69,14 +97,16 @@ class Workshop:
     def do(self, chore: Chore) -> None:
         """Complete one part. Failures go to the request."""
         group, raw = chore.part.group, np.asarray(self.buffers[chore.buffer])
-        if group.stored.stream is not None:
+        if group.cached:
+            self._recall(chore, raw)
+        elif group.stored.stream is not None:
             self._inflate(chore, raw)
         elif (checksum := group.checksum) is not None:
             found = crc32_rows(raw, chore.places, group.recipe.raw_nbytes, checksum.seed)
             wanted = np.frombuffer(self.checksums, "<u4")[chore.first_checksum :][: len(found)]
             for k in np.flatnonzero(found != wanted).tolist():
                 self._fail(group, k, bad_checksum(self._path(group, k)))
-        if not group.recipe.plain:
+        if not group.recipe.plain or chore.part.strides is not None:
             self._finish(chore, raw)
 
     def _inflate(self, chore: Chore, raw: Bytes) -> None:
@@ -93,8 +123,39 @@ class Workshop:
             except (Error, OSError) as error:
                 self._fail(group, k, error)
 
+    def _recall(self, chore: Chore, raw: Bytes) -> None:
+        group = chore.part.group
+        recipe, stored = group.recipe, group.stored
+        for alike in groups_of(group.files) if recipe.run_length else ():
+            if group.positions[alike[0]] in self.doubts:
+                continue
+            file = self.file_of(group.files[alike[0]])
+            stamp = np.asarray(group.stamps)[alike[0]]
+            key = (id(self.access.listing), file, stored)
+            load = functools.partial(self._load, file, stored, stamp)
+            try:
+                array = self.request.cache.get(key, stored.header.nbytes, load)
+            except (Error, OSError) as error:
+                for k in alike.tolist():
+                    self._fail(group, k, error)
+                continue
+            run = np.dtype((np.void, recipe.run_length))
+            runs = np.ndarray(len(array) - run.itemsize + 1, run, array, 0, (1,))
+            taken = runs[group.starts[alike, None] - stored.start + recipe.runs]
+            scatter(raw, chore.places[alike], taken.view(np.uint8))
+
+    def _load(self, file: int, stored: Stored, stamp: Ints) -> Bytes:
+        access, size = self.access, stored.header.nbytes
+        array, path = np.empty(size, np.uint8), access.listing.path(file)
+        if stored.stream is not None:
+            start = np.array([stored.start])
+            inflate(access.reader(file), stored.stream, start, size, array, path=path)
+        else:
+            access.read_into(file, stored.start, array, stamp)
+        return array
+
     def _finish(self, chore: Chore, raw: Bytes) -> None:
-        group, window, places = chore.part
+        group, window, places, strides = chore.part
         recipe, count = group.recipe, len(places)
         target, size = np.asarray(self.buffers[window]), count * recipe.nbytes
         raw = raw[chore.places[0] :][: count * recipe.raw_nbytes]
@@ -105,7 +166,15 @@ class Workshop:
         for k, error in recipe.finish(raw, out, count).items():
             error.path = self._path(group, k)
             self._fail(group, k, error)
-        if not chore.packed:
+        if strides is not None:
+            item = np.dtype((np.void, recipe.dtype.itemsize))
+            samples = np.ndarray((count, *recipe.shape), item, out)
+            extent = item.itemsize + sum(
+                (n - 1) * s for n, s in zip(recipe.shape, strides, strict=True)
+            )
+            anywhere = (len(target) - extent + 1, *recipe.shape)
+            np.ndarray(anywhere, item, target, 0, (1, *strides))[places] = samples
+        elif not chore.packed:
             scatter(target, places, out.reshape(count, -1))
 
     def _path(self, group: Group, k: int) -> str:

@@ -67,7 +67,7 @@ class Gather:
             return int(files[self.files.searchsorted(key)])
 
         if doubts and not self._guessed:
-            for group, _, _ in self._parts:
+            for group, *_ in self._parts:
                 for position, key in zip(group.positions.tolist(), group.files, strict=True):
                     if position in doubts:
                         request.fail(position, changed(access.listing.path(file_of(key))))
@@ -78,7 +78,7 @@ class Gather:
 
     def _tables(self, part: Part) -> list[tuple[Ints, Ints]]:
         """Return the rows for a part, each table with the positions that own its rows."""
-        group, buffer, places = part
+        group, buffer, places, _ = part
         recipe, count, tables = group.recipe, len(places), []
         if self._guessed:
             for offset, expected in group.stored.marks:
@@ -98,7 +98,7 @@ class Gather:
             rows = _rows(group.files, checksum.offset, _CRC_BYTES, self._windows + 1, at)
             tables.append((rows, group.positions))
             self._checksums += count
-        if group.stored.stream is not None:  # nothing to read here, but the file gets its stamp
+        if group.indirect:  # nothing to read here, but the file gets its stamp
             return [*tables, (_rows(group.files, 0, 0, buffer, places), group.positions)]
         runs = len(recipe.runs)
         rows = _rows(
@@ -131,7 +131,7 @@ class Gather:
     def _changes(self, outcome: Outcome) -> set[int]:
         assert outcome.stamps is not None
         doubts = set()
-        for group, _, _ in self._parts:
+        for group, *_ in self._parts:
             stamps, stored = outcome.stamps[self.files.searchsorted(group.files)], group.stored
             if group.stamps is not None:
                 wrong = (stamps != group.stamps).any(axis=1)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from npystream.engine._lane import Exhausted, Lane
+from npystream.engine._stats import members
 from npystream.engine._waiting import Promise, Wake, afresh, checkpoint, task_alarm, thread_alarm
 from npystream.errors import ClosedError
 from npystream.memory._cuda import DeviceAllocator
@@ -13,18 +14,6 @@ T = TypeVar("T")
 
 _TURN = 0.0005
 """Seconds after which the caller's loop gets a turn, even though batches are ready."""
-
-
-class Host(Protocol):
-    """What an iterator needs of its reader."""
-
-    def _open(self) -> Promise[Any]: ...
-
-    def _check(self) -> None: ...
-
-    def _begin(self, epoch: int) -> Lane: ...
-
-    def _note_delivery(self, lane: Lane) -> None: ...
 
 
 class BatchIterator(Generic[T]):
@@ -36,10 +25,15 @@ class BatchIterator(Generic[T]):
 
     _lane: Lane | None = None
 
-    def __init__(self, reader: Host, epoch: int) -> None:
-        self._reader = reader
-        self._epoch = epoch
-        self._opening = reader._open()
+    def __init__(
+        self,
+        opening: Promise[Any],
+        begin: Callable[[], Lane],
+        check: Callable[[], None],
+        count: Callable[[Lane], None],
+    ) -> None:
+        """``begin`` makes the lane once ``opening`` is done; ``count`` makes the pass count."""
+        self._opening, self._begin, self._check, self._count = opening, begin, check, count
         self._closed = self._busy = self._delivered = False
         self._turn_due = 0.0
         self._note_stream: Callable[[Any], None] | None = None
@@ -73,6 +67,7 @@ class BatchIterator(Generic[T]):
                 finally:
                     self._turn_due = self._waited(began) + _TURN
         except Exhausted:
+            self._finish()
             raise StopAsyncIteration from None
         finally:
             self._busy = False
@@ -91,6 +86,7 @@ class BatchIterator(Generic[T]):
                 sleep(-1)
                 self._waited(began)
         except Exhausted:
+            self._finish()
             raise StopIteration from None
         finally:
             self._busy = False
@@ -115,12 +111,13 @@ class BatchIterator(Generic[T]):
         if self._closed:
             raise _closed()
         self._opening.result()
-        self._lane = lane = self._reader._begin(self._epoch)
+        self._check()
+        self._lane = lane = self._begin()
         allocator = lane.transport.blocks.allocator
         if isinstance(allocator, DeviceAllocator):
             self._note_stream = allocator.note_current_stream
         try:
-            self._reader._check()  # another thread may have closed it before it had this lane
+            self._check()  # another thread may have closed it before it had this lane
             lane.start()
         except BaseException as error:
             lane.stop(afresh(error) if isinstance(error, ClosedError) else _closed())
@@ -135,11 +132,18 @@ class BatchIterator(Generic[T]):
         batch: Any = queue.popleft() if len(queue) > 1 else lane.take(wake)
         if batch is not None:
             if self._note_stream is not None:
-                self._note_stream(batch._lease)
+                for member in members(batch):
+                    self._note_stream(member._lease)
             if not self._delivered:
                 self._delivered = True
-                self._reader._note_delivery(lane)
+                self._count(lane)
         return batch  # type: ignore[no-any-return]
+
+    def _finish(self) -> None:
+        """Count a pass that had no batch for this rank, or it would fall an epoch behind."""
+        if not self._delivered and self._lane is not None:
+            self._delivered = True
+            self._count(self._lane)
 
     def _waited(self, began: float) -> float:
         assert self._lane is not None

@@ -4,8 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from npystream.engine._budget import Account
-from npystream.engine._plan import Piece, Plan
+from npystream.engine._plan import Piece, Plan, mending
 from npystream.engine._planner import Planner
 from npystream.engine._request import Request, without_frames
 from npystream.memory._pool import Bytes, Lease
@@ -17,6 +20,9 @@ class Owner(Protocol):
 
     planner: Planner
     transport: Transport
+
+    def admit(self, job: "Job") -> bool:
+        """Charge the job's real size; or put it aside, to be given ``launch`` again later."""
 
     def offer(self, job: "Job", pieces: list[Piece]) -> None:
         """Let other workers take ``pieces``."""
@@ -32,8 +38,11 @@ class Job:
     The lane's lock guards ``todo``, ``running`` and ``done``.
     """
 
-    def __init__(self, owner: Owner, steps: int, stock: int) -> None:
-        self.steps = steps
+    plan: Plan
+    _request: Request
+
+    def __init__(self, owner: Owner, first: int, steps: int, *, stock: int, masks: bool) -> None:
+        self.first, self.steps = first, steps
         self.account = Account()
         self.todo: deque[Piece] = deque()
         self.running = 1
@@ -41,44 +50,56 @@ class Job:
         self.batches: list[Any] = []
         self.error: BaseException | None = None
         """What to raise after ``batches``, which then stop short."""
+        self.masked: list[tuple[int, BaseException]] = []
+        """The errors behind masked samples, each with its step."""
         self._owner = owner
         self._stock = stock
+        self._masks, self._mended = masks, False
         self._leases: list[Lease] = []
-        self._request: Request
-        self._plan: Plan
+        self._valid: NDArray[np.bool_] | None = None
+        self._surveyed_bytes = 0
 
     def begin(self, choose: Callable[[], Request]) -> None:
-        """Choose the samples, plan them, take the blocks and start reading."""
-        owner, bytes_read = self._owner, 0
+        """Choose the samples and plan them; then launch, if there is memory for that."""
         try:
-            self._request = request = choose()
-            self._plan, bytes_read = owner.planner.plan(request)
-            blocks, stock = owner.transport.blocks, self._stock
-            self._leases = [blocks.acquire(p.nbytes, stock=stock) for p in self._plan.placements]
-            self.batches = owner.planner.wrap(request, self._plan, self._leases)
+            self._request = choose()
+            self.plan, self._surveyed_bytes = self._owner.planner.plan(self._request)
         except BaseException as error:
-            self._leases = []
-            self.error = without_frames(error)
-            owner.retire(self, bytes_read)
+            self._give_up(error)
+        else:
+            if self.plan.size == self.account.kept or self._owner.admit(self):
+                self.launch()
+
+    def launch(self) -> None:
+        """Take the blocks and start reading."""
+        owner, request, plan = self._owner, self._request, self.plan
+        try:
+            blocks, stock = owner.transport.blocks, self._stock
+            self._leases = [blocks.acquire(p.nbytes, stock=stock) for p in plan.placements]
+            self._valid = request.valid
+            if self._masks and self._valid is None:
+                self._valid = np.ones(len(request.indices), bool)
+            self.batches = owner.planner.wrap(request, plan, self._leases, self._valid)
+        except BaseException as error:
+            self._give_up(error)
             return
-        first, *others = self._plan.pieces
+        first, *others = plan.pieces
         if others:
             owner.offer(self, others)
-        self.run(first, bytes_read)
+        self.run(first, self._surveyed_bytes)
 
     def run(self, piece: Piece, bytes_read: int = 0) -> None:
         """Read one piece. Its copy, if there is one, may end after this returns."""
-        owner, request, plan = self._owner, self._request, self._plan
+        owner, request, plan = self._owner, self._request, self.plan
         transport = owner.transport
 
         def write(windows: list[Bytes]) -> None:
             nonlocal bytes_read
-            cohort = owner.planner.cohorts[piece.cohort]
-            bytes_read += cohort.fill(request, plan, piece, windows, transport.scratch)
+            bytes_read += owner.planner.fill(request, plan, piece, windows, transport.scratch)
 
         def done(error: BaseException | None) -> None:
             if error is not None:
-                request.fail(piece.first, error)
+                request.abort(piece.first, error)
             owner.retire(self, bytes_read)
 
         spans = [Span(self._leases[column], start, stop) for column, start, stop in piece.ranges]
@@ -87,11 +108,35 @@ class Job:
         except BaseException as error:
             done(error)
 
+    def mend(self) -> bool:
+        """Once all is read, queue the writing of ``fill`` over bad samples, if any are masked."""
+        if self._masks and not self._mended and self.error is None:
+            self._mended = True
+            self.todo.extend(mending(self.plan, position) for position in self._request.errors)
+        return bool(self.todo)
+
     def conclude(self) -> None:
-        """Once nothing runs any more, drop the batches from the first bad sample on."""
+        """Once nothing runs any more, mask the bad samples or stop short at the first."""
         self.done = True
         self._leases = []
-        if self.error is None and self._request.errors:
-            position = min(self._request.errors)
-            self.error = self._request.errors[position]
-            del self.batches[position // self._owner.planner.batch_size :]
+        if self.error is not None or not self._request.errors:
+            return
+        request, batch_size = self._request, self._owner.planner.batch_size
+        for position, error in sorted(request.errors.items()):
+            if not self._masks or position in request.fatal:
+                self.stop_at(self.first + position // batch_size, error)
+                return
+            assert self._valid is not None
+            if self._valid[position]:  # padding repeats a sample that is reported at its own place
+                self._valid[position] = False
+                self.masked.append((self.first + position // batch_size, error))
+
+    def stop_at(self, step: int, error: BaseException) -> None:
+        """Raise ``error`` in place of the batch of ``step``."""
+        self.error = error
+        del self.batches[step - self.first :]
+
+    def _give_up(self, error: BaseException) -> None:
+        self._leases = []
+        self.error = without_frames(error)
+        self._owner.retire(self, self._surveyed_bytes)

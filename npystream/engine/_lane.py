@@ -10,29 +10,24 @@ Invariants:
 """
 
 import functools
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from npystream.engine._budget import Account, Cost
 from npystream.engine._core import Core
 from npystream.engine._job import Job
+from npystream.engine._masking import Masked, Masking
+from npystream.engine._order import Schedule
 from npystream.engine._plan import Piece
 from npystream.engine._planner import Planner
 from npystream.engine._request import Request
 from npystream.engine._scheduler import Work
 from npystream.engine._stats import Tally
 from npystream.engine._waiting import Promise, Wake, afresh
+from npystream.engine._window import IN_HAND, Window
 from npystream.errors import ClosedError
-
-_IN_HAND = 2
-"""Blocks with the caller: the one in use, and the one that is being let go."""
-_CUSHION_BYTES = 64 << 20
-_CUSHION_JOBS = 16
-"""Reading this far ahead keeps the workers busy while the caller's thread waits for a core."""
+from npystream.io._descriptors import KeptFiles
 
 
 class Exhausted(Exception):
@@ -43,13 +38,20 @@ class Lane:
     """Prefetches one epoch. Methods that say so need the scheduler's lock; the rest take it."""
 
     def __init__(
-        self, core: Core, planner: Planner, *, epoch: int, length: int, prefetch: int | None
+        self,
+        core: Core,
+        planner: Planner,
+        schedule: Schedule,
+        *,
+        epoch: int,
+        prefetch: int | None,
+        masking: Masking | None,
     ) -> None:
         self.core = core
         self.planner = planner
         self.transport = core.transport
         self.epoch = epoch
-        self.steps = math.ceil(length / planner.batch_size)
+        self.schedule = schedule
         self.queue: deque[Any] = deque()
         """The caller pops from this without the lock while more than one batch is left."""
         self.tally = Tally()
@@ -58,27 +60,34 @@ class Lane:
         self.drained: Promise[None] = Promise()
         """Kept once the lane has ended and none of its reads is under way."""
         self._scheduler, self._ledger = core.scheduler, core.ledger
-        self._length = length
+        self._masking = masking
+        self._masked: Masked = []
+        self._kept: dict[object, KeptFiles] = {}
         self._jobs: deque[Job] = deque()
         self._shared: list[Job] = []
+        self._parked: list[Job] = []
         self._opened = False
         self._unfinished: set[Job] = set()
         self._issued = self._retired = 0
         self._wanted = False
         self._wake: Wake | None = None
-        self._allowance = Account()
-        self._size_window(prefetch)
+        self._allowance, self._cache = Account(), Account()
+        threads = core.scheduler.threads
+        self._window = Window(planner, schedule, core.ledger, threads=threads, prefetch=prefetch)
 
     def start(self) -> None:
         """Begin to prefetch. Call this once the lane has an owner that will stop it."""
-        kept, passing = self._cost(0, self._group)
+        kept, passing = self._window.cost(0, self._window.group)
         with self._scheduler.lock:
             if self.ending is None:
                 self._scheduler.add(self)
-                self._ledger.allow(self._allowance, _IN_HAND * kept, _IN_HAND * passing)
+                self._ledger.allow(self._allowance, IN_HAND * kept, IN_HAND * passing)
+                self._ledger.settle(self._cache, 0, self.planner.cache.limit)
 
     def ready(self) -> bool:
         """Say whether a worker can do something for this lane. Needs the lock."""
+        if self._parked and not self._shared:
+            return self._has_room(self._parked[0])
         return bool(self._shared) or self._next_steps() > 0
 
     def take_work(self) -> Work:
@@ -90,22 +99,42 @@ class Lane:
             if not job.todo:
                 del self._shared[0]
             return functools.partial(job.run, piece)
+        if self._parked:
+            job = self._parked.pop(0)
+            job.running = 1
+            self._ledger.settle(job.account, job.plan.size, job.account.passing)
+            return job.launch
         first, steps = self._issued, self._next_steps()
-        steady = steps == self._group and self._samples(first, steps) == self._full_job
-        job = Job(self, steps, self._stock if steady else 1)
-        self._ledger.settle(job.account, *self._cost(first, steps))
+        stock, masks = self._window.stock(first, steps), self._masking is not None
+        job = Job(self, first, steps, stock=stock, masks=masks)
+        self._ledger.settle(job.account, *self._window.cost(first, steps))
         self._jobs.append(job)
         self._unfinished.add(job)
         self._issued += steps
-        return functools.partial(job.begin, functools.partial(self._choose, first, steps))
+        return functools.partial(job.begin, functools.partial(self._choose, job, self._kept))
+
+    def admit(self, job: Job) -> bool:
+        """Charge a job whose size turned out to differ; or put it aside until there is room."""
+        with self._scheduler.lock:
+            if self.ending is not None:
+                self._unfinished.discard(job)
+                self._ledger.settle(job.account, 0, 0)
+            elif self._has_room(job):
+                self._ledger.settle(job.account, job.plan.size, job.account.passing)
+                return True
+            else:
+                job.running = 0
+                self._parked = sorted([*self._parked, job], key=lambda job: job.first)
+                return False
+        self._report_drained()
+        return False
 
     def offer(self, job: Job, pieces: list[Piece]) -> None:
         """Let other workers take ``pieces`` of ``job``."""
         with self._scheduler.lock:
             if self.ending is None:
                 job.todo.extend(pieces)
-                self._shared = [job for job in self._jobs if job.todo]
-                self._scheduler.ring()
+                self._share()
 
     def retire(self, job: Job, bytes_read: int) -> None:
         """Note that a task of ``job`` has ended, and publish the job if that was its last."""
@@ -114,6 +143,9 @@ class Lane:
             self.tally.bytes_read += bytes_read
             job.running -= 1
             if job.running or job.todo:
+                return
+            if self.ending is None and job.mend():
+                self._share()
                 return
             job.conclude()
             self._unfinished.discard(job)
@@ -137,17 +169,21 @@ class Lane:
             Exhausted: There are no more.
             BaseException: Whatever ended the pass, as often as this is called.
         """
+        masking, warn = self._masking, None
         try:
             with self._scheduler.lock:
                 job = self._jobs[0] if self._jobs else None
                 if self.ending is not None:
                     error = self.ending
-                elif job is None and self._retired == self.steps:
+                elif job is None and self._retired == self.schedule.steps:
                     error = Exhausted()
                 elif job is None or not job.done:
                     self._wake, self._wanted = wake, True
                     self._scheduler.ring()
                     return None
+                elif job.masked and masking is not None and not masking.warned:
+                    error = job.masked[0][1]
+                    warn = masking.warn
                 elif (batch := self._pop(job)) is not None:
                     return batch
                 else:
@@ -156,6 +192,9 @@ class Lane:
         except BaseException:  # Ctrl-C, part of the way through
             self.stop(ClosedError("this pass was interrupted; iterate over the reader again"))
             raise
+        if warn is not None:  # before taking the batch, since a warning may be set to raise
+            warn(error)
+            return self.take(wake)
         self.stop(error)
         raise Exhausted if isinstance(error, Exhausted) else afresh(error)
 
@@ -166,6 +205,7 @@ class Lane:
                 self.ending = error
             self._scheduler.remove(self)
             self._ledger.allow(self._allowance, 0, 0)
+            self._ledger.settle(self._cache, 0, 0)
             unread, self.queue = self.queue, deque()
             self.tally.count(list(unread), -1)
             for job in self._jobs:
@@ -173,7 +213,7 @@ class Lane:
                 if not job.running:
                     self._unfinished.discard(job)
                     self._ledger.settle(job.account, 0, 0)
-            self._jobs, self._shared = deque(), []
+            self._jobs, self._shared, self._parked, self._kept = deque(), [], [], {}
             wake, self._wake = self._wake, None
             self._scheduler.ring()
         if wake is not None:
@@ -207,9 +247,16 @@ class Lane:
             tally.count(list(self.queue), -1)
         return tally
 
+    def errors(self) -> list[BaseException]:
+        """Return the errors behind the masked samples that the caller has taken."""
+        taken = self.delivered().batches
+        return [error for step, error in list(self._masked) if step < taken]
+
     def _pop(self, job: Job) -> Any | None:
         if not self._opened:
             self._opened = True
+            if self._masking is not None:
+                self._masking.review(job, self._masked)
             self.queue.extend(job.batches)
             self.tally.count(job.batches, 1)
             job.batches = []
@@ -226,48 +273,27 @@ class Lane:
         if not self._unfinished:
             self.drained.keep(None)
 
-    def _size_window(self, prefetch: int | None) -> None:
-        """Choose the batches per job and the batches in flight."""
-        threads, batch_size = self._scheduler.threads, self.planner.batch_size
-        group = self.planner.batches_per_job
-        if prefetch is not None:
-            group = min(group, prefetch // (threads + 1))
-        # A small budget must still hold a few jobs, or reading would never overlap.
-        one = self._cost(0, 1)
-        share = min(self._ledger.output.limit, self._ledger.host.limit) // (4 * sum(one))
-        self._group = group = max(min(group, share, self.steps), 1)
-        self._full_job = self._samples(0, group)
-        if prefetch is None:
-            pieces = self.planner.pieces(max(self._full_job, 1))
-            cushion = min(_CUSHION_BYTES // self._cost(0, group).kept, _CUSHION_JOBS)
-            prefetch = group * max(math.ceil((threads + 1) / pieces) + 1, cushion)
-        self._window = prefetch
-        jobs = self._length // (group * batch_size)
-        # Host blocks cost nothing until they are touched, so only a GPU's are worth stocking.
-        on_gpu = self._ledger.output is not self._ledger.host
-        self._stock = min(prefetch // group + _IN_HAND + 1, jobs) if on_gpu else 1
+    def _share(self) -> None:
+        self._shared = [job for job in self._jobs if job.todo]
+        self._scheduler.ring()
+
+    def _has_room(self, job: Job) -> bool:
+        more = job.plan.size - job.account.kept
+        awaited = self._wanted and job is self._jobs[0]
+        return more <= 0 or awaited or self._ledger.fits(Cost(more, 0))
 
     def _next_steps(self) -> int:
         """Return the batches in the job that may be issued now, or 0."""
-        first = self._issued
+        first, window = self._issued, self._window
         # The first job is a single batch, to start the caller early.
-        steps = min(self._group if first else 1, self.steps - first)
+        steps = min(window.group if first else 1, self.schedule.steps - first)
         if not steps or (
-            first + steps - self._retired <= self._window
-            and self._ledger.fits(self._cost(first, steps))
+            first + steps - self._retired <= window.size
+            and self._ledger.fits(window.cost(first, steps))
         ):
             return steps
         return int(self._wanted and not self._jobs)
 
-    def _samples(self, first: int, steps: int) -> int:
-        batch_size = self.planner.batch_size
-        return min(steps * batch_size, self._length - first * batch_size)
-
-    def _cost(self, first: int, steps: int) -> Cost:
-        staged = self._ledger.output is not self._ledger.host
-        samples, threads = self._samples(first, steps), self._scheduler.threads
-        return self.planner.cost(samples, staged=staged, threads=threads)
-
-    def _choose(self, first: int, steps: int) -> Request:
-        start = first * self.planner.batch_size
-        return Request(np.arange(start, start + self._samples(first, steps)), self.epoch)
+    def _choose(self, job: Job, kept: dict[object, KeptFiles]) -> Request:
+        indices, valid = self.schedule.choose(job.first, job.steps)
+        return Request(indices, valid, self.epoch, self.planner.cache, kept)

@@ -2,8 +2,11 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeVar
+
+T = TypeVar("T")
 
 _UNITS = {
     prefix + suffix: base**power
@@ -34,3 +37,11 @@ def byte_size(name: str, value: object) -> int:
             f"not {value!r}"
         )
     return size
+
+
+def one_of(name: str, value: object, choices: Sequence[T]) -> T:
+    """Return ``value`` if it is one of ``choices``."""
+    for choice in choices:
+        if isinstance(value, str) and value == choice:
+            return choice
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from npystream.io._access import Ints
+from npystream.memory._batch import Cut
 from npystream.memory._pool import ALIGNMENT
 
 PIECE_BYTES = 4 << 20
 """A piece is what one worker does at a go: long enough to hide Python, short enough to share."""
 PIECE_FILES = 512
+PIECE_ROWS = 8192
+MEND = -1
+"""In place of a cohort: the piece writes ``fill`` over a bad sample."""
 LARGE_SAMPLE = 4 * PIECE_BYTES
 """Samples beyond this size are themselves cut up, where their layout allows."""
 
@@ -23,8 +27,12 @@ class Placement(NamedTuple):
     starts: Ints
     stops: Ints
     """Each sample's range in the block."""
-    cuts: list[tuple[int, int, tuple[int, ...]]]
+    cuts: list[Cut]
     """Each batch's first position, offset and shape."""
+    shapes: Ints | None = None
+    """Each sample's own shape, if they may differ."""
+    box: tuple[int, ...] | None = None
+    """The shape that samples are padded to."""
 
 
 class Piece(NamedTuple):
@@ -44,6 +52,8 @@ class Plan(NamedTuple):
 
     placements: list[Placement]
     pieces: list[Piece]
+    size: int
+    """The bytes of all its blocks."""
 
 
 def aligned(nbytes: int) -> int:
@@ -65,6 +75,18 @@ def place(count: int, batch_size: int, shape: tuple[int, ...], itemsize: int) ->
     return Placement(int(starts[-1]) + size, starts, starts + size, cuts)
 
 
+def place_ragged(shapes: Ints, box: tuple[int, ...] | None, itemsize: int) -> Placement:
+    """Lay out one batch of samples back to back, padded to ``box`` if there is one."""
+    count, axes = shapes.shape
+    if box is not None:
+        return place(count, count, box, itemsize)._replace(shapes=shapes, box=box)
+    sizes = shapes.prod(axis=1) * itemsize
+    stops = sizes.cumsum()
+    return Placement(
+        int(stops[-1]), stops - sizes, stops, [(0, 0, (count, *[None] * axes))], shapes
+    )
+
+
 def piece_length(sample_bytes: int, most: int) -> int:
     """Return how many samples of a size make a piece."""
     return max(min(PIECE_BYTES // max(sample_bytes, 1), most), 1)
@@ -75,6 +97,8 @@ def cut(
 ) -> list[Piece]:
     """Cut a cohort's samples into even pieces of at most ``length``."""
     count = len(placements[0].starts)
+    largest = sum(int((placements[c].stops - placements[c].starts).max()) for c in columns)
+    length = piece_length(largest, length)
     length = math.ceil(count / math.ceil(count / length))
     pieces = []
     for first in range(0, count, length):
@@ -95,3 +119,12 @@ def subdivide(piece: Piece, itemsize: int) -> list[Piece]:
         piece._replace(ranges=((column, at, min(at + step, stop)),), partial=True)
         for at in range(start, stop, step)
     ]
+
+
+def mending(plan: Plan, position: int) -> Piece:
+    """Return the piece that covers one sample in every column."""
+    ranges = tuple(
+        (column, int(placement.starts[position]), int(placement.stops[position]))
+        for column, placement in enumerate(plan.placements)
+    )
+    return Piece(MEND, position, position + 1, ranges)

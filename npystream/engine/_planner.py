@@ -2,87 +2,164 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from npystream.engine._array_column import ArrayColumn
 from npystream.engine._budget import Cost
-from npystream.engine._cohort import Cohort
-from npystream.engine._column import FileColumn
+from npystream.engine._cache import ArrayCache
+from npystream.engine._catalog import Catalog
+from npystream.engine._cohort import Cohort, cohorts_of
 from npystream.engine._core import Settings
-from npystream.engine._plan import LARGE_SAMPLE, Piece, Plan, aligned, cut, place, subdivide
+from npystream.engine._finish import spread_fill
+from npystream.engine._plan import (
+    MEND,
+    Piece,
+    Placement,
+    Plan,
+    aligned,
+    cut,
+    place,
+    place_ragged,
+    subdivide,
+)
 from npystream.engine._request import Request
-from npystream.memory._batch import Batch, Origin, lend_batches
-from npystream.memory._pool import Lease, block_size
+from npystream.engine._row_column import RowColumn
+from npystream.memory._batch import Origin, lend_batches
+from npystream.memory._pool import Bytes, Lease, Pool, block_size
 
 
 class Planner:
-    """Sizes, lays out and wraps the jobs of one reader."""
+    """Sizes, lays out, fills and wraps the jobs of one reader."""
 
-    def __init__(self, columns: Sequence[FileColumn], batch_size: int, settings: Settings) -> None:
-        self.columns = columns
+    def __init__(
+        self, catalog: Catalog, settings: Settings, *, batch_size: int, in_order: bool, masks: bool
+    ) -> None:
+        catalog.settle()
         self.batch_size = batch_size
-        self.cohorts = [Cohort(dict(enumerate(columns)), settings)]
+        self._columns = columns = catalog.columns
+        self._pack = catalog.sources.pack
+        self._fills = {
+            number: column.shaping.fill_item(column.expected.target)
+            for number, column in enumerate(columns)
+            if masks or column.shaping.ragged == "pad"
+        }
+        self._cohorts = cohorts_of(columns, settings)
+        self._surveyed = [c for _, c in self._cohorts if isinstance(c, Cohort) and c.surveys]
+        self.ragged = any(column.shaping.ragged != "error" for column in columns)
+        needs = [
+            [(s, len(files), c.listing.path(files[0])) for s, files in c.scattered()]
+            for c in columns
+            if isinstance(c, RowColumn)
+        ]
+        self.cache = ArrayCache(needs, room=settings.host_memory // 2, in_order=in_order)
         self._plans: dict[int, Plan] = {}
         self._kept: dict[int, int] = {}
-        self._large = [
-            number
-            for number, cohort in enumerate(self.cohorts)
-            if len(cohort.columns) == 1 and cohort.sample_bytes > LARGE_SAMPLE
-        ]
 
     @property
     def batches_per_job(self) -> int:
         """Small batches are read together, since a job has a fixed cost in Python."""
-        return max(min(cohort.piece_length for cohort in self.cohorts) // self.batch_size, 1)
+        if self.ragged:  # the size of a batch is unknown until it has been probed
+            return 1
+        return max(min(cohort.piece_length for _, cohort in self._cohorts) // self.batch_size, 1)
 
     def pieces(self, samples: int) -> int:
-        """Estimate how many pieces a job has."""
-        return sum(math.ceil(samples / cohort.piece_length) for cohort in self.cohorts)
+        """Estimate how many pieces of a job can keep a worker busy."""
+        return max(math.ceil(samples / cohort.piece_length) for _, cohort in self._cohorts)
 
     def cost(self, samples: int, *, staged: bool, threads: int) -> Cost:
-        """Return the memory that a job of ``samples`` needs."""
+        """Return the memory that a job of ``samples`` needs; if it is ragged, an estimate."""
         kept = self._kept.get(samples)
         if kept is None:
             full, rest = divmod(samples, self.batch_size)
-            sizes = [column.expected.nbytes for column in self.columns]
+            sizes = [column.expected.nbytes for column in self._columns]
             kept = sum(block_size(full * aligned(self.batch_size * s) + rest * s) for s in sizes)
             self._kept[samples] = kept
         passing = 0
-        for cohort in self.cohorts:
+        for _, cohort in self._cohorts:
             at_once = min(samples, 2 * threads * cohort.piece_length)
             passing += at_once * (cohort.scratch_bytes + staged * cohort.sample_bytes)
         return Cost(kept, passing)
 
     def plan(self, request: Request) -> tuple[Plan, int]:
         """Lay out a job. Return the plan, and the bytes that were read to make it."""
-        plan = self._layout(len(request.indices))
-        if not self._large:
-            return plan, 0
-        read = sum(self.cohorts[number].survey(request) for number in self._large)
-        pieces = [part for piece in plan.pieces for part in self._divide(request, piece)]
-        return plan._replace(pieces=pieces), read
-
-    def wrap(self, request: Request, plan: Plan, leases: Sequence[Lease]) -> list[Batch]:
-        """Return a job's batches, in order."""
-        (column,), (placement,), (lease,) = self.columns, plan.placements, leases
-        origin = Origin(request.indices, request.epoch, column.paths)
-        return lend_batches(lease, column.expected.target, origin, placement.cuts)
-
-    def _layout(self, count: int) -> Plan:
+        count = len(request.indices)
+        read = sum(cohort.survey(request) for cohort in self._surveyed) if self._surveyed else 0
         plan = self._plans.get(count)
         if plan is None:
-            expected = [column.expected for column in self.columns]
-            placements = [
-                place(count, self.batch_size, e.shape, e.dtype.itemsize) for e in expected
-            ]
+            placements = [self._place(request, number) for number in range(len(self._columns))]
             pieces = [
                 piece
-                for number, cohort in enumerate(self.cohorts)
-                for piece in cut(number, list(cohort.columns), placements, cohort.piece_length)
+                for number, (columns, cohort) in enumerate(self._cohorts)
+                for piece in cut(number, columns, placements, cohort.piece_length)
             ]
-            plan = self._plans[count] = Plan(placements, pieces)
-        return plan
+            size = sum(block_size(placement.nbytes) for placement in placements)
+            plan = Plan(placements, pieces, size)
+            if not self.ragged:
+                self._plans[count] = plan
+        if self._surveyed:
+            plan = plan._replace(pieces=[p for q in plan.pieces for p in self._divide(request, q)])
+        return plan, read
+
+    def fill(
+        self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
+    ) -> int:
+        """Write a piece into one window per range. Return the bytes read."""
+        if piece.cohort == MEND or self.ragged:
+            for window, (number, _, _) in zip(windows, piece.ranges, strict=True):
+                if piece.cohort == MEND or self._has_padding(request, number):
+                    spread_fill(window, self._fill(number))
+        if piece.cohort == MEND:
+            return 0
+        return self._cohorts[piece.cohort][1].fill(request, plan, piece, windows, scratch)
+
+    def wrap(
+        self, request: Request, plan: Plan, leases: Sequence[Lease], valid: NDArray[np.bool_] | None
+    ) -> list[Any]:
+        """Return what the reader yields for each of a job's steps."""
+        columns = []
+        for column, placement, lease in zip(self._columns, plan.placements, leases, strict=True):
+            offsets = placement.starts if column.shaping.ragged == "keep" else None
+            origin = Origin(
+                request.indices, request.epoch, column.paths, valid, placement.shapes, offsets
+            )
+            columns.append(lend_batches(lease, column.expected.target, origin, placement.cuts))
+        return self._pack(columns)
+
+    def _place(self, request: Request, number: int) -> Placement:
+        count, expected = len(request.indices), self._columns[number].expected
+        shaping, itemsize = expected.shaping, expected.dtype.itemsize
+        if shaping.ragged == "error":
+            return place(count, self.batch_size, expected.shape, itemsize)
+        groups = request.located[number]
+        pads = shaping.ragged == "pad"
+        shapes = np.zeros((count, len(expected.shape)), np.int64)
+        if not (pads and groups):  # for the samples that could not be read
+            shapes[:] = expected.shape
+        for group in groups:
+            shapes[group.positions] = group.frame.shape if group.frame else group.recipe.shape
+        box = None
+        if pads:
+            largest = shapes.max(axis=0).tolist()
+            wanted = zip(shaping.shape or largest, largest, strict=True)
+            box = tuple(most if length is None else length for length, most in wanted)
+        return place_ragged(shapes, box, itemsize)
+
+    def _has_padding(self, request: Request, number: int) -> bool:
+        groups = request.located.get(number, ())
+        return self._columns[number].shaping.ragged == "pad" or any(g.frame for g in groups)
+
+    def _fill(self, number: int) -> bytes:
+        if number not in self._fills:
+            column = self._columns[number]
+            self._fills[number] = column.shaping.fill_item(column.expected.target)
+        return self._fills[number]
 
     def _divide(self, request: Request, piece: Piece) -> list[Piece]:
-        if piece.cohort in self._large:
+        cohort = self._cohorts[piece.cohort][1]
+        if not isinstance(cohort, ArrayColumn) and cohort.divides:
             for group in request.located[piece.ranges[0][0]]:
                 if piece.first in group.positions and group.divisible:
                     return subdivide(piece, group.recipe.dtype.itemsize)

@@ -1,34 +1,52 @@
-"""The reader: a source, an order and an engine."""
+"""The reader: sources, an order and an engine."""
 
-import math
+import functools
 import os
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import NamedTuple, Self, final
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, final, overload
 
-from npystream.engine._column import FileColumn
-from npystream.engine._engine import Engine, default_engine
+from numpy.typing import NDArray
+
+from npystream.engine._catalog import Sources
+from npystream.engine._engine import Engine
 from npystream.engine._iterator import BatchIterator
 from npystream.engine._lane import Lane
-from npystream.engine._options import whole_number
-from npystream.engine._planner import Planner
+from npystream.engine._masking import Masking
+from npystream.engine._opener import Opened, Opener
+from npystream.engine._options import one_of, whole_number
+from npystream.engine._order import Last, Schedule
+from npystream.engine._progress import Progress
+from npystream.engine._sampling import Sampler, Sampling
 from npystream.engine._scheduler import GRACE
-from npystream.engine._sources import Files, WhereArgument
+from npystream.engine._sources import Source, WhereArgument
+from npystream.engine._state import State
 from npystream.engine._stats import ReaderStats, Tally
 from npystream.engine._waiting import Promise
-from npystream.errors import ClosedError
-from npystream.io._access import Access
 from npystream.memory._batch import Batch
-from npystream.memory._devices import DeviceChoice
+
+T = TypeVar("T")
+K = TypeVar("K")
+SourceArgument = Source | NDArray[Any] | WhereArgument
 
 
-class _Opened(NamedTuple):
-    engine: Engine
-    planner: Planner
+class _Options(TypedDict, total=False):
+    batch_size: int
+    device: str
+    shuffle: bool
+    seed: int
+    sampler: Sampler | None
+    shard: tuple[int, int] | None
+    last: Last | None
+    on_error: Literal["raise", "mask"]
+    max_errors: int
+    prefetch: int | None
+    engine: Engine | None
 
 
 @final
-class Reader:
-    """Streams a source as batches, in order, with ``async for`` or ``for``.
+class Reader(Generic[T]):
+    """Streams sources as batches, in order, with ``async for`` or ``for``.
 
     Each loop over the reader is one pass. Making a reader touches no file and starts nothing;
     entering it, which is optional, lists the files and starts the device early. Leaving it
@@ -38,80 +56,154 @@ class Reader:
     to it. A bad file raises when its batch is due, after the batches before it.
 
     Args:
-        source: A ``Files``, or anything that ``Files`` takes.
-        batch_size: Samples per batch. The last batch of a pass may be smaller.
+        source: ``Files``, ``Rows``, a NumPy array, or anything that ``Files`` takes. A dict or
+            tuple of equally long sources yields a dict or tuple of batches.
+        batch_size: Samples per batch, on each rank.
         device: ``"cpu"``, ``"cuda:N"``, ``"cuda"`` for this thread's current GPU, or ``"auto"``
             for the engine's device if one is passed, else that GPU, else the CPU.
+        shuffle: Whether each epoch is a new permutation, the same on all ranks.
+        seed: Chooses the permutations, and the generators that region functions get.
+        sampler: A function from the epoch to indices, or a re-iterable of indices.
+        shard: ``(rank, world)``. This rank takes positions ``rank::world`` of the order.
+        last: ``"partial"`` gives every sample once. ``"drop"`` and ``"pad"`` give all ranks equal
+            steps and full batches. Several ranks must choose.
+        on_error: ``"mask"`` puts ``fill`` in a bad sample's place and clears ``valid`` there.
+        max_errors: How many samples may be masked in one epoch.
         prefetch: How many batches to read ahead. By default, enough to keep the workers busy.
         engine: The engine to run on. By default, one that all readers of the device share.
     """
 
+    @overload
+    def __init__(
+        self: "Reader[dict[K, Batch]]",
+        source: Mapping[K, SourceArgument],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Reader[tuple[Batch, ...]]",
+        source: tuple[Source | NDArray[Any], ...],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Reader[Batch]", source: SourceArgument, **options: Unpack[_Options]
+    ) -> None: ...
+
     def __init__(
         self,
-        source: Files | WhereArgument,
+        source: SourceArgument | Mapping[Any, SourceArgument] | tuple[SourceArgument, ...],
         *,
         batch_size: int = 1,
         device: str = "auto",
+        shuffle: bool = False,
+        seed: int = 0,
+        sampler: Sampler | None = None,
+        shard: tuple[int, int] | None = None,
+        last: Last | None = None,
+        on_error: Literal["raise", "mask"] = "raise",
+        max_errors: int = 100,
         prefetch: int | None = None,
         engine: Engine | None = None,
     ) -> None:
-        if engine is not None and not isinstance(engine, Engine):
-            raise TypeError(f"engine must be an npystream.Engine, not {engine!r}")
-        self._source = source if isinstance(source, Files) else Files(source)
-        self._batch_size = whole_number("batch_size", batch_size, minimum=1)
-        self._device = DeviceChoice.parse(device)
+        self._sampling = Sampling(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            sampler=sampler,
+            shard=shard,
+            last=last,
+        )
+        masks = one_of("on_error", on_error, ("raise", "mask")) == "mask"
+        max_errors = whole_number("max_errors", max_errors, minimum=0)
+        self._masking = Masking(max_errors) if masks else None
         self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, minimum=0)
-        self._engine = engine
-        self._opening: Promise[_Opened] | None = None
+        self._opener = Opener(Sources(source), self._sampling, device, engine, masks=masks)
+        self._progress = Progress()
         self._process = os.getpid()
-        self._closed = False
         self._lanes: list[Lane] = []
         self._past = Tally()
-        self._transport = "none"
-        self._latest: Lane | None = None
-        """The last pass that delivered a batch."""
 
     @property
     def device(self) -> str:
         """``"cpu"`` or ``"cuda:N"``. Before the reader is entered, this may start CUDA."""
-        if self._engine is None:
-            return self._device.resolve()
-        device = self._engine._core.settings.device.resolve()
-        asked = self._device
-        if asked.kind == "auto" or (not asked.explicit and device != "cpu"):
-            return device
-        if (name := asked.resolve()) != device:
-            raise ValueError(
-                f"the reader's device is {name} but its engine's is {device}; leave out the "
-                "reader's device, or pass an engine for that device"
-            )
-        return device
+        return self._opener.device()
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """This rank, and the number of ranks."""
+        return self._sampling.shard
 
     @property
     def epoch(self) -> int:
         """The number of the pass under way, or else of the next one."""
-        lane = self._latest
-        return 0 if lane is None else lane.epoch + (lane.abandoned or lane.ending is not None)
+        return self._progress.epoch()
+
+    @property
+    def errors(self) -> list[BaseException]:
+        """The errors behind the samples masked in the pass under way, or else in the last one."""
+        return self._lanes[-1].errors() if self._own_lanes() else []
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass. A restored position is kept if this is the restored epoch."""
+        epoch = whole_number("epoch", epoch, minimum=0)
+        upcoming, start = self._progress.upcoming()
+        self._progress = Progress(epoch, start if epoch == upcoming else 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch delivered, as a small dict of JSON values.
+
+        Any rank's state restores all, under any world or batch size. Before the reader has
+        started, this blocks on the listing.
+        """
+        return self._state(*self._progress.position()).dump()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``. This blocks on the listing unless entered.
+
+        Raises:
+            MismatchError: The state is for other data, another kind of order or another seed.
+            FormatError: It is not a state, or is from a later release.
+        """
+        saved = State.load(state)
+        saved.check(self._state(0, 0), self._opener.catalog().columns[0].expected.path)
+        self._progress = Progress(saved.epoch, saved.position)
 
     def stats(self) -> ReaderStats:
         """Return a frozen snapshot of the totals over all passes."""
-        self._notice_fork()
         total = self._past
-        for lane in self._lanes:
+        for lane in self._own_lanes():
             total = total.plus(lane.delivered())
-        return ReaderStats(**asdict(total), transport=self._transport)
+        return ReaderStats(**asdict(total), transport=self._opener.transport)
 
     def __len__(self) -> int:
-        """Return the batches per pass. This blocks on the listing unless the reader was entered."""
-        return math.ceil(len(self._source._listing()) / self._batch_size)
+        """Return the batches per epoch. This blocks on the listing unless entered."""
+        return self._sampling.steps(self._opener.catalog().length, self.epoch)
 
     def __bool__(self) -> bool:
         return True  # or a mere `if reader:` would list the files
 
-    def __iter__(self) -> BatchIterator[Batch]:
-        return BatchIterator(self, 0 if self._latest is None else self._latest.epoch + 1)
+    def __iter__(self) -> BatchIterator[T]:
+        progress, (epoch, start) = self._progress, self._progress.upcoming()
+        opening = self._opener.open()
 
-    def __aiter__(self) -> BatchIterator[Batch]:
+        def schedule() -> Schedule:
+            return self._sampling.schedule(opening.result().length, epoch, start)
+
+        # A sampler is the caller's code, which may be slow.
+        drawn = None
+        if self._sampling.sampler is not None:
+            drawn = Promise.in_thread(schedule, "npystream-sampler")
+
+        def begin() -> Lane:
+            return self._begin(opening.result(), drawn.result() if drawn else schedule(), epoch)
+
+        count = functools.partial(setattr, progress, "lane")
+        return BatchIterator(drawn or opening, begin, self._opener.check, count)
+
+    def __aiter__(self) -> BatchIterator[T]:
         return self.__iter__()
 
     def close(self) -> None:
@@ -125,14 +217,14 @@ class Reader:
             await lane.drained.wait()
 
     def __enter__(self) -> Self:
-        self._open().result()
+        self._opener.open().result()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
-        opening = self._open()
+        opening = self._opener.open()
         await opening.wait()
         opening.result()
         return self
@@ -140,56 +232,50 @@ class Reader:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def _check(self) -> None:
-        if self._closed:
-            raise ClosedError("the reader is closed; make a new Reader")
-        if self._engine is not None:
-            self._engine._core.check()
+    def _state(self, epoch: int, position: int) -> State:
+        sampling = self._sampling
+        order = "shuffle" if sampling.shuffle else "sequential"
+        if sampling.sampler is not None:
+            if not callable(sampling.sampler):
+                raise TypeError(
+                    "a reader has no state when its sampler is an iterable, whose order cannot be "
+                    "had again; pass a function from the epoch to indices"
+                )
+            order = "sampler"
+        catalog = self._opener.catalog()
+        return State(
+            epoch=epoch,
+            position=position,
+            order=order,
+            seed=sampling.seed,
+            samples=catalog.length,
+            fingerprint=catalog.fingerprint(),
+        )
 
-    def _notice_fork(self) -> None:
+    def _own_lanes(self) -> list[Lane]:
         if self._process != os.getpid():
-            self._process, self._opening, self._lanes = os.getpid(), None, []
+            self._process, self._lanes = os.getpid(), []
+        return list(self._lanes)
 
-    def _open(self) -> Promise[_Opened]:
-        """Do the slow part of starting, off the calling thread. A failure is tried again."""
-        self._notice_fork()
-        self._check()
-        if self._opening is None or self._opening.error is not None:
-            self._opening = Promise.in_thread(self._prepare, "npystream-open")
-        return self._opening
-
-    def _prepare(self) -> _Opened:
-        device = self.device
-        engine = self._engine or default_engine(device)
-        started = engine._core.start()
-        settings = engine._core.settings
-        access = Access(self._source._listing(), max_header=settings.max_header)
-        column = FileColumn(self._source._selection, access)
-        planner = Planner([column], self._batch_size, settings)
-        started.result()
-        self._transport = engine._core.transport.name
-        return _Opened(engine, planner)
-
-    def _begin(self, epoch: int) -> Lane:
-        engine, planner = self._open().result()
-        length = len(planner.columns[0])
-        lane = Lane(engine._core, planner, epoch=epoch, length=length, prefetch=self._prefetch)
-        for old in [old for old in self._lanes if old.drained.done]:
-            self._past = self._past.plus(old.delivered())
-            self._lanes.remove(old)
+    def _begin(self, opened: Opened, schedule: Schedule, epoch: int) -> Lane:
+        lane = Lane(
+            opened.engine._core,
+            opened.planner,
+            schedule,
+            epoch=epoch,
+            prefetch=self._prefetch,
+            masking=self._masking,
+        )
+        for old in self._own_lanes():
+            if old.drained.done:
+                self._past = self._past.plus(old.delivered())
+                self._lanes.remove(old)
         self._lanes.append(lane)
         return lane
 
-    def _note_delivery(self, lane: Lane) -> None:
-        self._latest = lane
-
     def _stop(self) -> list[Lane]:
-        self._notice_fork()
-        self._closed = True
-        error = ClosedError("the reader is closed; make a new Reader")
-        if self._opening is not None:
-            self._opening.fail(error)
-        lanes = [lane for lane in list(self._lanes) if lane.close(error)]
+        error = self._opener.close()
+        lanes = [lane for lane in self._own_lanes() if lane.close(error)]
         for lane in lanes:
             lane.give_up_after(GRACE)
         return lanes

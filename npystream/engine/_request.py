@@ -1,12 +1,21 @@
 """The samples that one job reads, and what is known of them."""
 
+import errno
 import traceback
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
+from npystream.engine._cache import ArrayCache
 from npystream.engine._recipe import Recipe
+from npystream.engine._region import Frame
 from npystream.errors import Error
 from npystream.io._access import Ints
+from npystream.io._descriptors import KeptFiles
 from npystream.io._stored import Checksum, Stored
+
+_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +34,14 @@ class Group:
     starts: Ints
     """Each sample's offset in its file."""
     stamps: Ints | None = None
+    frame: Frame | None = None
+    cached: bool = False
+    """Whether the samples are taken from the whole array, in the reader's cache."""
+
+    @property
+    def indirect(self) -> bool:
+        """Whether the samples do not come by rows of the read table."""
+        return self.cached or self.stored.stream is not None
 
     @property
     def whole(self) -> bool:
@@ -44,7 +61,7 @@ class Group:
     @property
     def divisible(self) -> bool:
         """Whether parts of a sample can be read apart from each other."""
-        return self.recipe.divisible and self.checksum is None and self.stored.stream is None
+        return self.recipe.divisible and self.checksum is None and not self.indirect
 
     def between(self, first: int, last: int) -> "Group | None":
         """Return the part at positions ``first`` to ``last``, if there is any."""
@@ -65,15 +82,31 @@ class Request:
     """Sample indices in delivery order. Several workers fill different parts at once."""
 
     indices: Ints
+    valid: NDArray[np.bool_] | None
+    """Which are not padding; ``None`` if none is."""
     epoch: int
+    cache: ArrayCache
+    kept: dict[object, KeptFiles]
+    """The open files of this pass, by cohort."""
     errors: dict[int, BaseException] = field(default_factory=dict)
     """By position."""
+    fatal: set[int] = field(default_factory=set)
+    """The positions whose errors are never masked."""
     located: dict[int, list[Group]] = field(default_factory=dict)
     """By column, for the columns that had to be probed before planning."""
 
     def fail(self, position: int, error: BaseException) -> None:
         """Note why a sample cannot be delivered. The first reason stands."""
-        self.errors.setdefault(position, without_frames(error))
+        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
+            self.abort(position, error)
+        else:
+            self.errors.setdefault(position, without_frames(error))
+
+    def abort(self, position: int, error: BaseException) -> None:
+        """Note a failure that is not the sample's own."""
+        if position not in self.fatal:
+            self.fatal.add(position)
+            self.errors[position] = without_frames(error)
 
 
 def without_frames(error: BaseException) -> BaseException:

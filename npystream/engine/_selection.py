@@ -11,6 +11,7 @@ from npystream.dtypes._enums import DType
 from npystream.dtypes._names import describe
 from npystream.dtypes._resolve import resolve
 from npystream.engine._recipe import Recipe
+from npystream.engine._region import Crop
 from npystream.engine._runs import c_strides, find_runs
 from npystream.errors import InvalidDTypeError, LimitError, MismatchError
 from npystream.io._npy import MAX_DIMS, Header
@@ -70,13 +71,10 @@ def _name(option: str, value: object) -> str | None:
 
 
 @functools.lru_cache(1024)
-def recipe_for(layout: Layout, selection: Selection) -> Recipe:
-    """Work out how to read one sample. The errors raised have no path yet."""
-    start = 0
-    if selection.field is not None:
-        layout, start = _field(layout, selection.field)
-    stored, shape = layout.dtype, layout.shape
-    runs = find_runs([range(n) for n in shape], layout.strides, stored.itemsize, start)
+def recipe_for(layout: Layout, crop: Crop, selection: Selection) -> Recipe:
+    """Work out how to read a crop of an array or field. The errors raised have no path yet."""
+    stored, shape = layout.dtype, crop.shape
+    runs = find_runs(crop.picks, layout.strides, stored.itemsize, 0)
     viewed = native(stored)
     if selection.view is not None:
         shape, viewed = _relabel(shape, viewed, selection.view), selection.view.base
@@ -95,7 +93,10 @@ def recipe_for(layout: Layout, selection: Selection) -> Recipe:
     return Recipe(*runs, stored, viewed, target, shape)
 
 
-def _field(layout: Layout, name: str) -> tuple[Layout, int]:
+def field_of(layout: Layout, name: str | None) -> tuple[Layout, int]:
+    """Return the layout of a record's field, and its offset. The errors have no path yet."""
+    if name is None:
+        return layout, 0
     fields = layout.dtype.fields
     found = describe(layout.dtype)
     if fields is None:

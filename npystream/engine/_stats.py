@@ -1,9 +1,17 @@
 """What a reader has done."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from npystream.memory._batch import Batch
+
+Step = Batch | dict[object, Batch] | tuple[Batch, ...]
+"""What a reader yields."""
+
+
+def members(step: Step) -> Iterable[Batch]:
+    """Return the batches of one step."""
+    return step.values() if isinstance(step, dict) else step if isinstance(step, tuple) else (step,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +39,14 @@ class Tally:
     bytes_delivered: int = 0
     consumer_wait: float = 0.0
 
-    def count(self, batches: Sequence[Batch], sign: int) -> None:
+    def count(self, batches: Sequence[Step], sign: int) -> None:
         """Add or subtract one job's batches, of which only the last can differ in size."""
         if batches:
-            first, last, others = batches[0], batches[-1], len(batches) - 1
+            first, last, others = [*members(batches[0])], [*members(batches[-1])], len(batches) - 1
             self.batches += sign * len(batches)
-            self.samples += sign * (others * len(first) + len(last))
-            self.bytes_delivered += sign * (others * first.nbytes + last.nbytes)
+            self.samples += sign * (others * len(first[0]) + len(last[0]))
+            for one, other in zip(first, last, strict=True):
+                self.bytes_delivered += sign * (other.nbytes + (others and others * one.nbytes))
 
     def plus(self, other: "Tally") -> "Tally":
         """Return the sum of both."""

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from npystream.errors import FormatError
 from npystream.io import _table
 from npystream.io._archive import Archive
+from npystream.io._descriptors import KeptFiles, open_file
 from npystream.io._listing import Listing
 from npystream.io._stored import Read
 
 Ints = NDArray[np.int64]
 Buffer = bytearray | NDArray[np.uint8]
 
-_OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
 _DESCRIPTORS = "raise the limit with ulimit -n, or give the engine fewer threads"
 _REMEDIES = {
     errno.ENOENT: "check the path, and that nothing has moved or deleted the file",
@@ -42,7 +42,8 @@ def changed(path: str) -> FormatError:
 class Access:
     """Runs read tables over one listing, and counts their bytes. For one thread at a time."""
 
-    def __init__(self, listing: Listing, *, max_header: int) -> None:
+    def __init__(self, listing: Listing, *, max_header: int, kept: KeptFiles | None = None) -> None:
+        self._kept = kept
         self.listing = listing
         self.max_header = max_header
         self.bytes_read = 0
@@ -55,7 +56,9 @@ class Access:
         """Run a table; see :func:`npystream.io._table.read_table`."""
         listing = self.listing
         fds = None
-        if self._held:
+        if self._kept is not None:
+            fds = self._kept.descriptors(files)
+        elif self._held:
             fds = np.array([self._held.get(file, -1) for file in files.tolist()], np.int32)
         outcome = _table.read_table(
             listing.blob, listing.starts, files, rows, buffers, fds=fds, stat=stat
@@ -68,17 +71,22 @@ class Access:
 
         It raises the error from :meth:`failure`, or from :func:`changed` if the file ends first.
         """
-        files = np.array([file], np.int64)
 
         def read(offset: int, length: int) -> bytes:
             buffer = np.empty(length, np.uint8)
-            outcome = self.read(files, np.array([[0, offset, length, 0, 0]], np.int64), [buffer])
-            if outcome.incomplete:
-                got = int(outcome.got[0])
-                raise self.failure(file, got) if got < 0 else changed(self.listing.path(file))
+            self.read_into(file, offset, buffer)
             return buffer.tobytes()
 
         return read
+
+    def read_into(self, file: int, offset: int, buffer: Buffer, stamp: Ints | None = None) -> None:
+        """Fill ``buffer`` as :meth:`reader` would. The file must still bear ``stamp``, if given."""
+        rows = np.array([[0, offset, len(buffer), 0, 0]], np.int64)
+        outcome = self.read(np.array([file], np.int64), rows, [buffer], stat=stamp is not None)
+        if outcome.incomplete and (got := int(outcome.got[0])) < 0:
+            raise self.failure(file, got)
+        if outcome.incomplete or (stamp is not None and (stamp != outcome.stamps).any()):
+            raise changed(self.listing.path(file))
 
     @contextmanager
     def holding(self, files: Ints | Sequence[int]) -> Iterator[None]:
@@ -86,15 +94,13 @@ class Access:
 
         A file that cannot be opened is left for its read to report.
         """
-        blob, opened = self.listing.blob, []
+        opened = []
         try:
             for file in map(int, files):
                 if file not in self._held:
-                    start = int(self.listing.starts[file])
                     opened.append(file)
                     with suppress(OSError):
-                        path = blob[start : blob.index(0, start)]
-                        self._held[file] = os.open(path, _OPEN_FLAGS)
+                        self._held[file] = open_file(self.listing, file)
             yield
         finally:
             for file in opened:
@@ -118,6 +124,8 @@ class Access:
     def failure(self, file: int, got: int) -> OSError:
         """Return the error behind a row's negative result."""
         reason = os.strerror(-got)
+        if note := self.listing.note(file):
+            reason = f"{reason}, {note}"
         if remedy := _REMEDIES.get(-got):
             reason = f"{reason} ({remedy})"
         return OSError(-got, reason, self.listing.path(file))

@@ -64,6 +64,11 @@ class DeviceChoice:
         return f"cuda:{self.index}"
 
 
+def gpu_count() -> int:
+    """Return how many GPUs this process sees."""
+    return _driver_state()[0]
+
+
 def load_cupy() -> ModuleType:
     """Import CuPy, or raise :class:`DeviceError` saying how to get it."""
     try:

@@ -1,0 +1,77 @@
+"""The samples of an array in memory, such as labels."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npystream.dtypes._names import describe
+from npystream.engine._finish import scatter
+from npystream.engine._plan import PIECE_ROWS, Piece, Plan, piece_length
+from npystream.engine._request import Request
+from npystream.engine._shaping import Expected, Shaping
+from npystream.errors import MismatchError, UnsupportedDTypeError
+from npystream.io._rearrange import native, swap
+from npystream.memory._pool import Bytes, Pool
+
+_SAMPLED_ROWS = 256
+_SAMPLED_BYTES = 256
+
+
+def checked_array(array: NDArray[Any]) -> NDArray[Any]:
+    """Return ``array``, which is not copied, if its rows can be samples."""
+    if array.dtype.hasobject:
+        expected = "a fixed-size type"
+        raise UnsupportedDTypeError(
+            f"the input type is {describe(array.dtype)}, which a batch cannot hold; expected "
+            f"{expected}; convert the array with astype()",
+            role="input",
+            found=describe(array.dtype),
+            expected=expected,
+        )
+    if not array.ndim:
+        raise MismatchError("an array with no axis has no samples; give it one with reshape(1)")
+    if getattr(array, "mask", np.False_).any():
+        raise MismatchError("the array has masked values; choose what they become with filled()")
+    return np.asarray(array)
+
+
+class ArrayColumn:
+    """One sample per index of axis 0. It needs no reads, so it is its own cohort."""
+
+    paths = None
+    shaping = Shaping()
+    scratch_bytes = 0
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._stored = array.dtype
+        self._items = array.view((np.void, array.itemsize)) if array.itemsize else array
+        dtype = native(array.dtype)
+        self.expected = Expected(dtype, array.shape[1:], None, self.shaping, dtype)
+        self.sample_bytes = self.expected.nbytes
+        self.piece_length = piece_length(self.sample_bytes, PIECE_ROWS)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def settle(self) -> None:
+        """An array says by itself what is expected."""
+
+    def identity(self) -> list[bytes]:
+        """Return what a checkpoint knows this data by. Version 1 of the state fixes it."""
+        rows = range(0, len(self), max(-(-len(self) // _SAMPLED_ROWS), 1))
+        values = [self._items[row : row + 1].flat[:_SAMPLED_BYTES].tobytes() for row in rows]
+        return [f"{self._stored.str} {self._items.shape}".encode(), *values]
+
+    def fill(
+        self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
+    ) -> int:
+        """Copy a piece's rows into its window. No byte is read from storage."""
+        if self.sample_bytes:
+            ((column, start, _),), span = piece.ranges, slice(piece.first, piece.last)
+            rows = np.ascontiguousarray(self._items[request.indices[span]])
+            raw = rows.reshape(-1).view(np.uint8)
+            swap(raw, self._stored)
+            places = plan.placements[column].starts[span] - start
+            scatter(windows[0], places, raw.reshape(len(rows), -1))
+        return 0

@@ -1,0 +1,130 @@
+"""The slow part of starting a reader: device, engine, listing and first sample."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from npystream.engine._catalog import Catalog, Sources
+from npystream.engine._engine import Engine, default_engine
+from npystream.engine._planner import Planner
+from npystream.engine._sampling import Sampling
+from npystream.engine._waiting import Promise
+from npystream.errors import ClosedError, Error
+from npystream.memory._devices import DeviceChoice, gpu_count
+
+
+class Opened(NamedTuple):
+    """All that a pass needs."""
+
+    engine: Engine
+    planner: Planner
+    length: int
+
+
+class Opener:
+    """Opens a reader once per process, off the calling thread. A failure is tried again."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        sampling: Sampling,
+        device: str,
+        engine: Engine | None,
+        *,
+        masks: bool,
+    ) -> None:
+        if engine is not None and not isinstance(engine, Engine):
+            raise TypeError(f"engine must be an npystream.Engine, not {engine!r}")
+        self.transport = "none"
+        self._sources, self._sampling, self._masks = sources, sampling, masks
+        self._device, self._engine = DeviceChoice.parse(device), engine
+        self._catalog: Catalog | None = None
+        self._opening: Promise[Opened] | None = None
+        self._process = os.getpid()
+        self._closed = False
+
+    def device(self) -> str:
+        """Work out the device, which may start CUDA."""
+        asked = chosen = self._device
+        if self._engine is not None:
+            chosen = self._engine._core.settings.device
+        device = chosen.resolve()
+        follows = asked.kind == "auto" or (not asked.explicit and device != "cpu")
+        if not follows and (name := asked.resolve()) != device:
+            raise ValueError(
+                f"the reader's device is {name} but its engine's is {device}; leave out the "
+                "reader's device, or pass an engine for that device"
+            )
+        ranks = self._sampling.shard[1]
+        chose = device == "cpu" or asked.explicit or chosen.explicit
+        if ranks > 1 and not chose and gpu_count() > 1:
+            raise ValueError(
+                f"{ranks} ranks that see {gpu_count()} GPUs might all take the same one; give "
+                'each its index, as in device=f"cuda:{local_rank}"'
+            )
+        return device
+
+    def catalog(self) -> Catalog:
+        """List the sources, unless that is done. This starts no engine and no CUDA."""
+        if self._catalog is None:
+            settings = (self._engine or default_engine("cpu"))._core.settings
+            self._catalog = Catalog(
+                self._sources,
+                seed=self._sampling.seed,
+                max_header=settings.max_header,
+                threads=settings.threads,
+            )
+        return self._catalog
+
+    def check(self) -> None:
+        """Raise :class:`ClosedError` if the reader or its engine can no longer be used."""
+        if self._closed:
+            raise _closed()
+        if self._engine is not None:
+            self._engine._core.check()
+
+    def open(self) -> Promise[Opened]:
+        """Begin to open, unless that is under way or done."""
+        self.check()
+        opening = self._opening
+        if (
+            opening is None
+            or opening.error is not None
+            or self._process != os.getpid()
+            or (opening.done and opening.result().engine._core.scheduler.ended)
+        ):
+            self._process = os.getpid()
+            opening = self._opening = Promise.in_thread(self._prepare, "npystream-open")
+        return opening
+
+    def close(self) -> ClosedError:
+        """Refuse further use, and return the error for those who are waiting."""
+        self._closed = True
+        if (opening := self._opening) is not None:
+            opening.fail(_closed())
+            if opening.done and opening.error is None:
+                opening.result().planner.cache.clear()
+        return _closed()
+
+    def _prepare(self) -> Opened:
+        device = self.device()
+        engine = self._engine or default_engine(device)
+        started = engine._core.start()
+        catalog, sampling = self.catalog(), self._sampling
+        planner = Planner(
+            catalog,
+            engine._core.settings,
+            batch_size=sampling.batch_size,
+            in_order=sampling.in_order,
+            masks=self._masks,
+        )
+        # Now, so that state_dict() will not block. A bad file is reported at its own place.
+        with suppress(Error, OSError):
+            catalog.fingerprint()
+        started.result()
+        self.transport = engine._core.transport.name
+        return Opened(engine, planner, catalog.length)
+
+
+def _closed() -> ClosedError:
+    return ClosedError("the reader is closed; make a new Reader")
