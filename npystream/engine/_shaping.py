@@ -53,8 +53,10 @@ class Shaping:
         """Return ``fill`` as one item of ``target``. The default is zero bytes in any type."""
         if type(self.fill) is int and not self.fill and isinstance(target, np.dtype):
             return bytes(target.itemsize)
+        # An adapter's fill may depend on the type, which is known only now.
+        fill = self.fill._for_dtype(target) if hasattr(self.fill, "_for_dtype") else self.fill
         try:
-            return Tensor(self.fill, dtype=target, device="cpu").numpy().tobytes()
+            return Tensor(fill, dtype=target, device="cpu").numpy().tobytes()
         except Error as error:
             raise MismatchError(
                 f"fill={self.fill!r} is not a value of the output type {describe(target)}; "

@@ -159,6 +159,8 @@ class Where(ABC):
             TypeError: ``where`` is not a path or paths, or ``pattern`` is not a string.
             ValueError: Either is empty or holds a NUL, or ``pattern`` comes with a list.
         """
+        if isinstance(where, Where):
+            return where
         if pattern is not None:
             _check_pattern(pattern)
         if isinstance(where, FileList):
