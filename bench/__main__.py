@@ -16,13 +16,13 @@ from bench._workloads import WORKLOADS
 
 def _parser() -> argparse.ArgumentParser:
     workloads = [*WORKLOADS, "memory"]
-    loaders = sorted({peer.loader for peer in PEERS} - {"npystream"})
+    loaders = sorted({peer.loader for peer in PEERS if peer.module != "npystream"})
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
     add("--peers", nargs="*", choices=loaders, default=loaders, help="default: all")
     add("--rounds", type=int, default=5, help="timed passes of each peer (default: 5)")
-    add("--scale", type=float, default=1.0, help="multiplies the number of files (default: 1)")
+    add("--scale", type=float, default=1.0, help="multiplies the number of samples (default: 1)")
     add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     return parser
 
@@ -37,7 +37,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"--json: there is no folder {options.json.parent}")
 
     chosen = [WORKLOADS[name] for name in options.workloads if name in WORKLOADS]
-    peers = [peer for peer in PEERS if chosen and peer.loader in {"npystream", *options.peers}]
+    peers = [
+        peer
+        for peer in PEERS
+        if any(map(peer.reads, chosen))
+        and (peer.module == "npystream" or peer.loader in options.peers)
+    ]
     for peer in peers:
         try:
             importlib.import_module(peer.module)

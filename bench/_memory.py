@@ -40,7 +40,7 @@ def growth(scale: float, rounds: int) -> dict[str, Any]:
             for size in (small, large)
         ]
     return {
-        "file_bytes": small.file_bytes,
+        "file_bytes": small.sample_bytes,
         "batch_size": small.batch_size,
         "files": [small.files, large.files],
         "peak_bytes": peaks,

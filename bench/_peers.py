@@ -1,7 +1,7 @@
 """The loaders under comparison. A new peer, or a new mode of one, is a new row of ``PEERS``.
 
-Each makes one pass, starting from nothing, and gives ``consume`` every batch as one contiguous
-array in host memory. The array need only stay valid during that call.
+Each makes one pass, and gives ``consume`` every batch as one contiguous array in host memory. The
+array need only stay valid during that call.
 """
 
 import asyncio
@@ -16,30 +16,49 @@ import numpy as np
 from numpy.typing import NDArray
 
 import npystream as ns
-from bench._workloads import MEMBER, load
+from bench._workloads import MEMBER, SLAB, Task, Workload, load
 
 Consume = Callable[[NDArray[Any]], None]
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Peer:
-    """One loader in one mode. Of the modes of a loader, the fastest counts."""
+    """One loader in one mode. Of the modes of a loader, the fastest counts.
+
+    Attributes:
+        task: The workloads that it takes part in.
+        shuffles: Whether it must give the samples in another order than their own.
+        region: The part of each sample that it must give.
+        release: Ends whatever it keeps from one pass to the next.
+    """
 
     loader: str
     mode: str
     module: str
     run: Callable[[list[str], int, Consume], None]
+    task: Task = "files"
+    shuffles: bool = False
+    region: slice | None = None
+    release: Callable[[], None] = lambda: None
 
-    @property
-    def reads_archives(self) -> bool:
-        """DALI's reader takes only ``.npy`` files."""
-        return self.loader != "dali"
+    def reads(self, workload: Workload) -> bool:
+        """Say whether it takes part in a workload. DALI's reader takes only ``.npy`` files."""
+        return self.task == workload.task and not (workload.archive and self.loader == "dali")
 
 
-def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool = False) -> None:
-    """Make npystream's pass with all options at their defaults.
+def stream(
+    paths: list[str],
+    batch_size: int,
+    consume: Consume,
+    *,
+    fresh: bool = False,
+    kind: type[ns.Files | ns.Rows] = ns.Files,
+    shuffle: bool = False,
+    region: slice | None = None,
+) -> None:
+    """Make npystream's pass with all other options at their defaults.
 
     The default engine keeps its buffers from one reader to the next. A ``fresh`` engine has to
     fault in new ones.
@@ -47,8 +66,11 @@ def stream(paths: list[str], batch_size: int, consume: Consume, *, fresh: bool =
 
     async def main() -> None:
         engine = ns.Engine(device="cpu") if fresh else None
-        source = ns.Files(paths, member=MEMBER if paths[0].endswith(".npz") else None)
-        async for batch in ns.Reader(source, batch_size=batch_size, device="cpu", engine=engine):
+        source = kind(paths, member=MEMBER if paths[0].endswith(".npz") else None, region=region)
+        reader = ns.Reader(
+            source, batch_size=batch_size, device="cpu", shuffle=shuffle, engine=engine
+        )
+        async for batch in reader:
             consume(batch.data)
         if engine is not None:
             await engine.aclose()
@@ -77,6 +99,17 @@ def _dali(
         consume(np.asarray(samples.as_tensor()))
 
 
+def _dataloader(paths: list[str], batch_size: int, consume: Consume) -> None:
+    for batch in importlib.import_module("bench._dataloader").loader(*paths, batch_size):
+        consume(batch.numpy())
+
+
+def _end_workers() -> None:
+    importlib.import_module("bench._dataloader").loader.cache_clear()
+
+
+_shuffled = partial(stream, shuffle=True)
+
 PEERS = (
     Peer("npystream", "default", "npystream", stream),
     Peer("npystream", "new engine", "npystream", partial(stream, fresh=True)),
@@ -85,4 +118,14 @@ PEERS = (
     Peer("dali", "no mmap", "nvidia.dali", partial(_dali, mmap=False, dynamic=True)),
     Peer("dali", "static", "nvidia.dali", partial(_dali, mmap=True, dynamic=False)),
     Peer("dali", "static, no mmap", "nvidia.dali", partial(_dali, mmap=False, dynamic=False)),
+    Peer(
+        "npystream", "default", "npystream", partial(_shuffled, kind=ns.Rows), "rows", shuffles=True
+    ),
+    Peer(
+        "dataloader", "2 workers", "torch", _dataloader, "rows", shuffles=True, release=_end_workers
+    ),
+    Peer("npystream", "shuffled", "npystream", _shuffled, "shuffle", shuffles=True),
+    Peer("unshuffled", "npystream", "npystream", stream, "shuffle"),
+    Peer("npystream", "1/16 slab", "npystream", partial(stream, region=SLAB), "slab", region=SLAB),
+    Peer("whole file", "npystream", "npystream", stream, "slab"),
 )

@@ -50,7 +50,7 @@ def environment(peers: Sequence[Peer]) -> dict[str, Any]:
 def print_speed(result: dict[str, Any]) -> None:
     """Print one workload's table, and npystream's ratios against their goals."""
     table = Table("loader", "mode", box=box.SIMPLE_HEAD)
-    for heading in ("GB/s", "slowest - fastest", "files/s"):
+    for heading in ("GB/s", "slowest - fastest", "samples/s"):
         table.add_column(heading, justify="right")
     for row in result["peers"]:
         table.add_row(
@@ -58,9 +58,10 @@ def print_speed(result: dict[str, Any]) -> None:
             row["mode"],
             f"{row['gb_per_s']:.3f}",
             f"{row['gb_per_s_min']:.3f} - {row['gb_per_s_max']:.3f}",
-            f"{row['files_per_s']:,.0f}",
+            f"{row['samples_per_s']:,.0f}",
         )
-    print(f"{result['workload']}: {result['files']:,} files, batches of {result['batch_size']}")
+    samples = f"{result['samples']:,} {'rows' if result['samples'] > result['files'] else 'files'}"
+    print(f"{result['workload']}: {samples}, batches of {result['batch_size']}")
     Console().print(table)
     for loader, ratio in result["speedup"].items():
         goal = result["goal"].get(loader)

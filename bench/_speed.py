@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,23 +15,41 @@ from bench._workloads import Workload, file_paths, load, written
 
 
 def verify(peer: Peer, paths: list[str], batch_size: int) -> None:
-    """Stop the run unless the peer gives every file's bits, in order, in contiguous batches."""
-    seen = 0
+    """Stop the run unless the peer gives every sample's bits once, in contiguous batches.
+
+    They must be in order, or out of it if the peer shuffles.
+    """
+    rows = np.asarray(np.load(paths[0], mmap_mode="r")) if peer.task == "rows" else None
+    everything = list(range(len(paths) if rows is None else len(rows)))
+    seen: list[int] = []
+
+    def sample(index: int) -> NDArray[Any]:
+        return (load(paths[index]) if rows is None else rows[index])[peer.region or ...]
+
+    # A shuffled sample is known by its first values, which are random.
+    known = {sample(index)[:4].tobytes(): index for index in everything if peer.shuffles}
 
     def check(batch: NDArray[Any]) -> None:
-        nonlocal seen
-        expected = np.stack([load(path) for path in paths[seen : seen + batch_size]])
+        indices = everything[len(seen) : len(seen) + batch_size]
+        if peer.shuffles:
+            indices = [known.get(row[:4].tobytes(), 0) for row in batch[:batch_size]]
+        expected = np.stack([sample(index) for index in indices])
         layout = (batch.dtype, batch.shape, batch.flags.c_contiguous)
         if (
             layout != (expected.dtype, expected.shape, True)
             or batch.tobytes() != expected.tobytes()
         ):
-            raise SystemExit(f"{peer.loader} ({peer.mode}): wrong batch at sample {seen}")
-        seen += len(batch)
+            raise SystemExit(f"{peer.loader} ({peer.mode}): wrong batch at sample {len(seen)}")
+        seen.extend(indices)
 
     peer.run(paths, batch_size, check)
-    if seen != len(paths):
-        raise SystemExit(f"{peer.loader} ({peer.mode}): {seen} samples, expected {len(paths)}")
+    if sorted(seen) != everything:
+        raise SystemExit(
+            f"{peer.loader} ({peer.mode}): {len(seen)} samples, {len(set(seen))} of them "
+            f"distinct, expected {len(everything)}"
+        )
+    if peer.shuffles and seen == everything:
+        raise SystemExit(f"{peer.loader} ({peer.mode}): the samples were not shuffled")
 
 
 def _seconds(peer: Peer, paths: list[str], batch_size: int) -> float:
@@ -44,22 +63,24 @@ def _seconds(peer: Peer, paths: list[str], batch_size: int) -> float:
 
 def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str, Any]:
     """Measure the peers that can read it, and npystream against each loader's best mode."""
-    peers = [peer for peer in peers if peer.reads_archives or not workload.archive]
+    peers = [peer for peer in peers if peer.reads(workload)]
     seconds: dict[Peer, list[float]] = {peer: [] for peer in peers}
-    with written(workload) as folder:
+    with written(workload) as folder, ExitStack() as stack:
         paths = file_paths(folder, workload.files, archived=bool(workload.archive))
         # These passes also warm the page cache and whatever a peer loads on first use.
         for peer in peers:
+            stack.callback(peer.release)
             verify(peer, paths, workload.batch_size)
         for turn in range(rounds):
             first = turn % len(peers)
             for peer in (*peers[first:], *peers[:first]):
                 seconds[peer].append(_seconds(peer, paths, workload.batch_size))
 
-    gigabytes = workload.files * workload.file_bytes / 1e9
     rows = []
     best: dict[str, float] = {}
     for peer, times in seconds.items():
+        values = range(workload.sample_bytes // 4)[peer.region or slice(None)]
+        gigabytes = workload.samples * len(values) * 4 / 1e9
         median = statistics.median(times)
         best[peer.loader] = min(median, best.get(peer.loader, median))
         rows.append(
@@ -69,7 +90,7 @@ def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str,
                 "gb_per_s": gigabytes / median,
                 "gb_per_s_min": gigabytes / max(times),
                 "gb_per_s_max": gigabytes / min(times),
-                "files_per_s": workload.files / median,
+                "samples_per_s": workload.samples / median,
                 "seconds": times,
             }
         )
@@ -78,7 +99,8 @@ def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str,
     return {
         "workload": workload.name,
         "files": workload.files,
-        "file_bytes": workload.file_bytes,
+        "samples": workload.samples,
+        "sample_bytes": workload.sample_bytes,
         "batch_size": workload.batch_size,
         "peers": rows,
         "speedup": {loader: theirs / ours for loader, theirs in best.items()},

@@ -13,31 +13,41 @@ from numpy.typing import NDArray
 
 KIB, MIB = 2**10, 2**20
 MEMBER = "x"
+SLAB = np.s_[MIB // 2 : MIB // 2 + MIB // 16]
+"""A sixteenth of a 4 MiB file's values, from its middle on."""
+
+Task = Literal["files", "rows", "shuffle", "slab"]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Float32 files of one size.
+    """Float32 samples of one size.
 
     Attributes:
         batches: Whole batches only, since DALI fills a short one by starting over.
         goals: For each loader, how many times its speed npystream aims for.
         archive: How each array is kept in an ``.npz`` of its own; ``None`` for ``.npy`` files.
+        task: Chooses the peers. For ``"rows"`` one file holds all samples; else each is a file.
     """
 
     name: str
-    file_bytes: int
+    sample_bytes: int
     batch_size: int
     batches: int
     goals: Mapping[str, float]
     archive: Literal["stored", "deflated"] | None = None
+    task: Task = "files"
+
+    @property
+    def samples(self) -> int:
+        return self.batches * self.batch_size
 
     @property
     def files(self) -> int:
-        return self.batches * self.batch_size
+        return 1 if self.task == "rows" else self.samples
 
     def scaled(self, scale: float) -> "Workload":
-        """Give the same workload with ``scale`` times the files, and one batch at least."""
+        """Give the same workload with ``scale`` times the samples, and one batch at least."""
         return replace(self, batches=max(round(self.batches * scale), 1))
 
 
@@ -49,6 +59,9 @@ WORKLOADS = {
         Workload("16MiB", 16 * MIB, batch_size=4, batches=24, goals={"dali": 1.2}),
         Workload("npz", 128 * KIB, 64, 32, goals={"np.load": 2.0}, archive="stored"),
         Workload("npz-deflated", 128 * KIB, 64, 32, goals={"np.load": 1.5}, archive="deflated"),
+        Workload("rows", 4 * KIB, 256, 512, goals={"dataloader": 8.0}, task="rows"),
+        Workload("shuffle", 4 * KIB, 256, 128, goals={"unshuffled": 0.85}, task="shuffle"),
+        Workload("slab", 4 * MIB, 8, 32, goals={"whole file": 6.0}, task="slab"),
     )
 }
 
@@ -68,8 +81,10 @@ def load(path: str) -> NDArray[Any]:
 
 
 def _save(path: str, workload: Workload, rng: np.random.Generator) -> None:
-    count = workload.file_bytes // 4
-    if workload.archive is None:
+    count = workload.sample_bytes // 4
+    if workload.task == "rows":
+        np.save(path, rng.random((workload.samples, count), dtype=np.float32))
+    elif workload.archive is None:
         np.save(path, rng.random(count, dtype=np.float32))
     elif workload.archive == "stored":
         np.savez(path, **{MEMBER: rng.random(count, dtype=np.float32)})
@@ -82,7 +97,7 @@ def _save(path: str, workload: Workload, rng: np.random.Generator) -> None:
 @contextmanager
 def written(workload: Workload) -> Iterator[str]:
     """Write the workload's files into a temporary folder, yield it, and remove it."""
-    needed = workload.files * (workload.file_bytes + 4 * KIB)
+    needed = workload.samples * workload.sample_bytes + workload.files * 4 * KIB
     if needed > shutil.disk_usage(tempfile.gettempdir()).free:
         raise SystemExit(f"{workload.name} needs {needed // MIB} MiB; set TMPDIR or lower --scale")
     rng = np.random.default_rng(0)

@@ -26,18 +26,22 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     results = json.loads(output.read_text())
     assert [row["workload"] for row in results["speed"]] == list(WORKLOADS)
     for workload in results["speed"]:
-        rates = {(row["loader"], row["mode"]): row["gb_per_s"] for row in workload["peers"]}
+        rates = {(row["loader"], row["mode"]): row["samples_per_s"] for row in workload["peers"]}
         assert set(rates) <= {(peer.loader, peer.mode) for peer in PEERS}
         assert workload["goal"]
+        ours = next(rate for (loader, _), rate in rates.items() if loader == "npystream")
         for peer, goal in workload["goal"].items():
             best = max(rate for (loader, _), rate in rates.items() if loader == peer)
-            expected = rates["npystream", "default"] / best
+            expected = ours / best
             assert workload["speedup"][peer] == pytest.approx(expected)
             assert f"{workload['speedup'][peer]:.2f}x (goal {goal}x" in printed
+    slab, whole = next(row["peers"] for row in results["speed"] if row["workload"] == "slab")
+    assert whole["gb_per_s"] * 1e9 / whole["samples_per_s"] == pytest.approx(4 << 20)
+    assert slab["gb_per_s"] * 1e9 / slab["samples_per_s"] == pytest.approx((4 << 20) / 16)
     memory = results["memory"]
     assert memory["files"] == [64, 640]
     assert memory["ratio"] == memory["peak_bytes"][1] / memory["peak_bytes"][0]
-    assert results["versions"].keys() == {"python", "npystream", "numpy", "nvidia.dali"}
+    assert results["versions"].keys() == {"python", "npystream", "numpy", "nvidia.dali", "torch"}
     assert str(tmp_path) not in output.read_text()
     assert not list(scratch.glob("npystream-*"))
 
@@ -63,3 +67,26 @@ def test_a_peer_with_wrong_output_stops_the_run(tmp_path, spoil):
 
     with pytest.raises(SystemExit, match="faulty"):
         verify(Peer("faulty", "default", "numpy", run), paths, 2)
+
+
+@pytest.mark.parametrize(
+    ("order", "added", "complaint"),
+    [
+        ([0, 1, 2], 0, "not shuffled"),
+        ([2, 0, 0], 0, "2 of them distinct"),
+        ([2, 0], 0, "2 samples"),
+        ([2, 0, 1], 1, "wrong batch"),
+    ],
+)
+def test_a_peer_that_shuffles_wrongly_stops_the_run(tmp_path, order, added, complaint):
+    data = np.arange(24, dtype="f4").reshape(3, 8)
+    np.save(tmp_path / "rows.npy", data)
+
+    def run(_paths, _batch_size, consume):
+        batch = data[order]
+        batch[-1, -1] += added
+        consume(batch)
+
+    peer = Peer("faulty", "default", "numpy", run, "rows", shuffles=True)
+    with pytest.raises(SystemExit, match=complaint):
+        verify(peer, [str(tmp_path / "rows.npy")], 3)
