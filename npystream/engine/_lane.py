@@ -26,7 +26,7 @@ from npystream.engine._scheduler import Work
 from npystream.engine._stats import Tally
 from npystream.engine._waiting import Promise, Wake, afresh
 from npystream.engine._window import IN_HAND, Window
-from npystream.errors import ClosedError
+from npystream.errors import ClosedError, LimitError
 from npystream.io._descriptors import KeptFiles
 
 
@@ -250,6 +250,8 @@ class Lane:
     def errors(self) -> list[BaseException]:
         """Return the errors behind the masked samples that the caller has taken."""
         taken = self.delivered().batches
+        # Those of the batch that went past max_errors are what the caller is told to look at.
+        taken += isinstance(self.ending, LimitError)
         return [error for step, error in list(self._masked) if step < taken]
 
     def _pop(self, job: Job) -> Any | None:

@@ -14,7 +14,7 @@ class Masking:
 
     def __init__(self, max_errors: int) -> None:
         self._max_errors = max_errors
-        self.warned = False
+        self.warned = not max_errors  # with no room, nothing is ever masked
 
     def review(self, job: Job, masked: Masked) -> None:
         """Add the errors of a pass's next job to ``masked``, before any of it is delivered."""

@@ -13,6 +13,11 @@ class Progress:
         self._planned = epoch, start
         self.lane: Lane | None = None
 
+    def follow(self, lane: Lane) -> None:
+        """Count a pass, unless it was held back while later epochs went by."""
+        if self.lane is None or lane.epoch >= self.lane.epoch:
+            self.lane = lane
+
     def upcoming(self) -> tuple[int, int]:
         """Return the epoch of the next pass, and the position that it starts from."""
         return self._planned if self.lane is None else (self.lane.epoch + 1, 0)

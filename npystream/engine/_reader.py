@@ -1,6 +1,5 @@
 """The reader: sources, an order and an engine."""
 
-import functools
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -200,8 +199,7 @@ class Reader(Generic[T]):
         def begin() -> Lane:
             return self._begin(opening.result(), drawn.result() if drawn else schedule(), epoch)
 
-        count = functools.partial(setattr, progress, "lane")
-        return BatchIterator(drawn or opening, begin, self._opener.check, count)
+        return BatchIterator(drawn or opening, begin, self._opener.check, progress.follow)
 
     def __aiter__(self) -> BatchIterator[T]:
         return self.__iter__()

@@ -102,19 +102,25 @@ def _check_sampler(sampler: object, *, shuffle: bool, sharded: bool) -> None:
 
 def _draw(sampler: Sampler, epoch: int, length: int) -> Ints:
     drawn: Any = sampler(epoch) if callable(sampler) else sampler
-    indices = np.array(drawn.tolist() if _is_tensor(drawn) else _sequence(drawn))
+    drawn = drawn.tolist() if _is_tensor(drawn) else _sequence(drawn)
+    try:
+        indices = np.array(drawn)
+    except ValueError:  # lists of unequal lengths, as from a batch sampler
+        raise _not_indices(drawn) from None
     if not indices.size:
         return np.empty(0, np.int64)
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
-        raise TypeError(
-            f"a sampler must give one integer per sample, not {reprlib.repr(indices.tolist())}"
-        )
+        raise _not_indices(drawn)
     if len(wrong := indices[(indices < 0) | (indices >= length)]):
         raise MismatchError(
             f"the sampler gave the index {wrong[0]} in epoch {epoch}, but the source has "
             f"{length} samples; give indices from 0 to {length - 1}"
         )
     return indices.astype(np.int64, copy=False)
+
+
+def _not_indices(drawn: object) -> TypeError:
+    return TypeError(f"a sampler must give one integer per sample, not {reprlib.repr(drawn)}")
 
 
 def _is_tensor(drawn: object) -> bool:
