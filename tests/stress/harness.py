@@ -289,6 +289,9 @@ class Rig:
 
         def watched(blob, starts, files, rows, buffers, **options):
             header = bool((rows[:, _table.LENGTH] == _probe._GLANCE).all() and len(buffers) == 1)
+            if not header and threading.current_thread().name == "npystream-open":
+                # The fingerprint's few bytes, which are no part of a batch.
+                return read_table(blob, starts, files, rows, buffers, **options)
             me = threading.get_ident()
             self._reading[me] = [b.ctypes.data for b in buffers if isinstance(b, np.ndarray)]
             try:
