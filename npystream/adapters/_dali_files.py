@@ -1,0 +1,136 @@
+"""Which files DALI's reader finds, and in what order."""
+
+import ctypes
+import errno
+import os
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from npystream.errors import FormatError
+from npystream.io._listing import Listing, Where, _Lines
+from npystream.io._search import PATH_TYPES, absolute, encode_path, working_directory
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaliFiles(Where):
+    """The arguments ``file_root``, ``file_filter``, ``files`` and ``file_list``."""
+
+    root: str
+    pattern: str
+    files: tuple[Any, ...] = field(repr=False)
+    file_list: str
+    cwd: str
+    checks: tuple[Callable[[int], None], ...]
+    """Each is given the number of files, and raises if another argument does not suit it."""
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        file_root: object,
+        file_filter: object,
+        files: object,
+        file_list: object,
+        checks: Iterable[Callable[[int], None]],
+    ) -> Self:
+        """Check the arguments and note the working directory. No file is touched."""
+        root = _local("file_root", file_root) if file_root not in (None, "") else ""
+        listed = _local("file_list", file_list) if file_list is not None else ""
+        if not isinstance(file_filter, str) or "\0" in file_filter:
+            raise TypeError(f"file_filter must be a pattern such as '*.npy', not {file_filter!r}")
+        if files is not None and listed:
+            raise ValueError("files and file_list exclude each other; pass one of them")
+        if files is None and not (root or listed):
+            raise ValueError("say what to read: pass file_root, files or file_list")
+        return cls(
+            root=root,
+            pattern=file_filter,
+            files=() if files is None else _entries(files),
+            file_list=listed,
+            cwd=working_directory(),
+            checks=tuple(checks),
+        )
+
+    def list(self) -> Listing:
+        if self.file_list:
+            listing = self._read_list()
+        else:
+            listing = self._under(self.root, self.files, "files") if self.files else self._scan()
+        for check in self.checks:
+            check(len(listing))
+        return listing
+
+    def _under(self, root: str, entries: Iterable[object], name: str) -> Listing:
+        paths = [os.path.join(root, _local(f"an entry of {name}", entry)) for entry in entries]
+        return Listing.of(paths, self.cwd)
+
+    def _read_list(self) -> Listing:
+        with open(absolute(self.file_list, self.cwd), "rb") as file:
+            text = file.read()
+        # Unlike FileList, DALI trims nothing: a space or a CR is part of the name.
+        lines = {number: line for number, line in enumerate(text.split(b"\n"), start=1) if line}
+        if not lines or b"\0" in text:
+            found = "holds a NUL" if lines else "names no file"
+            raise FormatError(
+                f"{found}; a file_list must be plain text with one path per line",
+                path=self.file_list,
+            )
+        root = self.root or os.path.dirname(self.file_list)
+        listing = self._under(root, lines.values(), self.file_list)
+        return replace(listing, origin=_Lines(self.file_list, np.fromiter(lines, np.int64)))
+
+    def _scan(self) -> Listing:
+        # DALI calls the C library, whose patterns have escapes and classes that Python's lack.
+        fnmatch, pattern = ctypes.CDLL(None).fnmatch, os.fsencode(self.pattern)
+        root = os.fsencode(absolute(self.root, self.cwd))
+        folders = [entry.name for entry in _sorted_entries(root) if entry.is_dir()]
+        found = [
+            os.path.join(self.root, os.fsdecode(os.path.join(folder, entry.name)))
+            for folder in (b"", *folders)
+            for entry in _sorted_entries(os.path.join(root, folder))
+            # A broken link stays in, so that it fails when read instead of shifting the shards.
+            if not fnmatch(pattern, entry.name, 0) and (entry.is_file() or entry.is_symlink())
+        ]
+        if not found:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                f"No file matches file_filter={self.pattern!r} in this folder or those directly "
+                "in it; to search deeper, use npystream.Files",
+                self.root,
+            )
+        return Listing.of(found, self.cwd)
+
+
+def _sorted_entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except OSError as error:
+        error.filename = os.fsdecode(folder)
+        raise
+
+
+def _entries(files: object) -> tuple[Any, ...]:
+    """Return ``files`` as a tuple. All but the first are checked when they are listed."""
+    if isinstance(files, PATH_TYPES):
+        files = [files]
+    if not isinstance(files, Iterable) or isinstance(files, set | frozenset):
+        raise TypeError(f"files must be a sequence of paths, not {reprlib.repr(files)}")
+    if not (entries := tuple(files)):
+        raise ValueError("files is empty; give at least one path")
+    _local("an entry of files", entries[0])
+    return entries
+
+
+def _local(name: str, path: object) -> str:
+    text = os.fsdecode(encode_path(path, name))
+    if text.startswith("s3://"):
+        raise ValueError(
+            f"{name} is {text!r}, but numpy_reader reads only local files; mount the bucket or "
+            "copy it to a folder"
+        )
+    return text
