@@ -72,7 +72,9 @@ class Cohort:
                 gather.run(request, access, gather.files, windows, scratch)
 
         if self.surveys:
-            read([_within(request, plan, piece, number) for number in self._columns])
+            for some in self._holding(request, np.arange(piece.first, piece.last), access):
+                few = piece._replace(first=int(some[0]), last=int(some[-1]) + 1)
+                read([_within(request, plan, few, number) for number in self._columns])
             return access.bytes_read
         unknown = self._read_on_guess(request, access, plan, piece, windows, scratch)
         if unknown is not None:
@@ -94,11 +96,16 @@ class Cohort:
         self, request: Request, positions: Ints, access: Access
     ) -> Iterator[list[list[Group]]]:
         """Yield each column's groups, a few archives at a time, which are held open meanwhile."""
+        for some in self._holding(request, positions, access):
+            yield [column.locate(request, some, access) for column in self._columns.values()]
+
+    def _holding(self, request: Request, positions: Ints, access: Access) -> Iterator[Ints]:
+        """Yield the positions of a few open archives at a time, or else all of them."""
         step = self._held if self._archived else len(positions)
         for first in range(0, len(positions), step):
             some = positions[first : first + step]
             with access.holding(request.indices[some]) if self._archived else nullcontext():
-                yield [column.locate(request, some, access) for column in self._columns.values()]
+                yield some
 
     def _read_on_guess(
         self,

@@ -176,7 +176,9 @@ class Column(ABC):
     def _reading(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
         layout, start = field_of(layout, self._selection.field)
         crop, shift = crop_of(region or (), layout.shape, layout.strides)
-        return Reading(recipe_for(layout, crop, self._selection), start + shift, frame)
+        recipe = recipe_for(layout, crop, self._selection)
+        # In an empty array, a field or an index would start past the end.
+        return Reading(recipe, start + shift if recipe.run_length else 0, frame)
 
     def _checked(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
         reading = self._reading(layout, region, frame)

@@ -49,12 +49,12 @@ class Planner:
         self._cohorts = cohorts_of(columns, settings)
         self._surveyed = [c for _, c in self._cohorts if isinstance(c, Cohort) and c.surveys]
         self.ragged = any(column.shaping.ragged != "error" for column in columns)
-        needs = [
-            [(s, len(files), c.listing.path(files[0])) for s, files in c.scattered()]
+        needs = {
+            c.arrays: [(s, len(files), c.listing.path(files[0])) for s, files in c.scattered()]
             for c in columns
             if isinstance(c, RowColumn)
-        ]
-        self.cache = ArrayCache(needs, room=settings.host_memory // 2, in_order=in_order)
+        }
+        self.cache = ArrayCache(needs.values(), room=settings.host_memory // 2, in_order=in_order)
         self._plans: dict[int, Plan] = {}
         self._kept: dict[int, int] = {}
 

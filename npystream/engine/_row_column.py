@@ -77,6 +77,11 @@ class RowColumn(Column):
     def identity(self) -> list[bytes]:
         return [*super().identity(), self.counts.astype("<i8").tobytes()]
 
+    @property
+    def arrays(self) -> tuple[bytes, str | None]:
+        """Equal for columns that take their rows from the same stored arrays."""
+        return self.listing.blob, self._selection.member
+
     def scattered(self) -> Iterator[tuple[Stored, Ints]]:
         """Yield each kind of array whose rows are best served from memory, with its files."""
         for files in groups_of(self._style):
@@ -127,13 +132,15 @@ class RowColumn(Column):
                 path=self.listing.path(file),
             )
         rows = range(whole.shape[0])[self._rows]
-        step = rows.step * whole.strides[0]
+        # A step that is never taken may be too large for an offset.
+        step = (rows.step if len(rows) > 1 else 1) * whole.strides[0]
         shape, strides = whole.shape[1:], whole.strides[1:]
         if self._window is not None:
             shape, strides = (self._window, *shape), (step, *strides)
         count = len(range(0, len(rows) - (self._window or 1) + 1, self._stride))
         scattered = stored if stored.stream is not None or stored.header.fortran else None
-        style = _Style(Layout(whole.dtype, shape, strides), step * self._stride, scattered)
+        hop = step * (self._stride if count > 1 else 1)
+        style = _Style(Layout(whole.dtype, shape, strides), hop, scattered)
         number = self._numbers.setdefault(style, len(self._numbers))
         if number == len(self._examples):
             self._examples.append(replace(stored, checksum=None))  # it covers the whole member
