@@ -72,7 +72,7 @@ def test_replace_keeps_the_listing_and_the_other_options(tmp_path, scans):
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [({}, 1), ({"region": np.s_[1:]}, 1), ({"region": lambda *_: np.s_[1:]}, 1),
-     ({"ragged": "pad"}, 2)],  # a ragged batch is sized before it is read
+     ({"ragged": "pad"}, 1)],
 )  # fmt: skip
 def test_an_archive_is_not_opened_again_for_each_member(
     tmp_path, monkeypatch, device, write, options, wanted

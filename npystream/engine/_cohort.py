@@ -43,7 +43,8 @@ class Cohort:
         marks = [mark for c in columns.values() if c.guess for _, mark in c.guess.stored.marks]
         table = sum(map(len, marks)) + _ROW_BYTES * (len(marks) + sum(len(r.runs) for r in recipes))
         most = PIECE_ROWS if self._rows else PIECE_FILES
-        self.piece_length = piece_length(max(self.sample_bytes, table), most)
+        # Rows need a new table for every piece, which takes twice the bytes to pay for.
+        self.piece_length = piece_length(max(self.sample_bytes, table) >> self._rows, most)
         ragged = any(column.shaping.ragged != "error" for column in columns.values())
         self.divides = len(columns) == 1 and self.sample_bytes > LARGE_SAMPLE and not ragged
         """Whether single samples are cut into pieces."""
@@ -88,8 +89,10 @@ class Cohort:
 
     def _access(self, request: Request) -> Access:
         kept = None
-        if self._rows:
-            kept = request.kept.get(self) or request.kept.setdefault(self, KeptFiles(self._listing))
+        # Rows come back to their files all pass long; a surveyed archive, within its job.
+        if self._rows or (self.surveys and self._archived):
+            table = request.kept if self._rows else request.surveyed
+            kept = table.get(self) or table.setdefault(self, KeptFiles(self._listing))
         return Access(self._listing, max_header=self._max_header, kept=kept)
 
     def _locate(

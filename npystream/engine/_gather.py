@@ -33,8 +33,8 @@ class Gather:
         self.scratch_size = 0
         tables = [table for part in parts for table in self._tables(part)]
         rows = np.concatenate([rows for rows, _ in tables])
-        order = np.lexsort((rows[:, OFFSET], rows[:, FILE]))
-        self._rows = rows[order]
+        order = _file_order(rows)
+        self._rows = rows.take(order, axis=0)
         self._owners = np.concatenate([owners for _, owners in tables])[order]
         files = self._rows[:, FILE]
         opens = np.concatenate(([True], files[1:] != files[:-1]))
@@ -132,8 +132,13 @@ class Gather:
         assert outcome.stamps is not None
         doubts = set()
         for group, *_ in self._parts:
-            stamps, stored = outcome.stamps[self.files.searchsorted(group.files)], group.stored
+            stamps, stored = (
+                outcome.stamps.take(self.files.searchsorted(group.files), 0),
+                group.stored,
+            )
             if group.stamps is not None:
+                if stamps.tobytes() == group.stamps.tobytes():
+                    continue
                 wrong = (stamps != group.stamps).any(axis=1)
             elif stored.size is not None:
                 wrong = stamps[:, 0] != stored.size
@@ -141,6 +146,14 @@ class Gather:
                 wrong = stamps[:, 0] < stored.start + stored.header.nbytes
             doubts.update(group.positions[wrong].tolist())
         return doubts
+
+
+def _file_order(rows: Ints) -> Ints:
+    files, offsets = rows[:, FILE], rows[:, OFFSET]
+    span = int(offsets.max()) + 1
+    if (int(files.max()) + 1) * span >> 63:
+        return np.lexsort((offsets, files))
+    return (files * span + offsets).argsort()  # several times as fast
 
 
 def _rows(files: Ints, offsets: Ints | int, length: int, buffer: int, places: Ints) -> Ints:

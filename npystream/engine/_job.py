@@ -119,7 +119,10 @@ class Job:
         """Once nothing runs any more, mask the bad samples or stop short at the first."""
         self.done = True
         self._leases = []
-        if self.error is not None or not self._request.errors:
+        if self.error is not None:
+            return
+        self._request.surveyed.clear()
+        if not self._request.errors:
             return
         request, batch_size = self._request, self._owner.planner.batch_size
         for position, error in sorted(request.errors.items()):

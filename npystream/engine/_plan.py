@@ -97,8 +97,9 @@ def cut(
 ) -> list[Piece]:
     """Cut a cohort's samples into even pieces of at most ``length``."""
     count = len(placements[0].starts)
-    largest = sum(int((placements[c].stops - placements[c].starts).max()) for c in columns)
-    length = piece_length(largest, length)
+    if any(placements[c].shapes is not None for c in columns):
+        largest = sum(int((placements[c].stops - placements[c].starts).max()) for c in columns)
+        length = piece_length(largest, length)
     length = math.ceil(count / math.ceil(count / length))
     pieces = []
     for first in range(0, count, length):

@@ -88,6 +88,8 @@ class Request:
     cache: ArrayCache
     kept: dict[object, KeptFiles]
     """The open files of this pass, by cohort."""
+    surveyed: dict[object, KeptFiles] = field(default_factory=dict)
+    """Those of this job alone."""
     errors: dict[int, BaseException] = field(default_factory=dict)
     """By position."""
     fatal: set[int] = field(default_factory=set)

@@ -98,7 +98,7 @@ class RowColumn(Column):
             number = self._style[these[0]]
             layout, hop, scattered = self._styles[number]
             starts = self._origins[these] + within[alike] * hop
-            stored, stamps = self._examples[number], self._stamps[these]
+            stored, stamps = self._examples[number], self._stamps.take(these, axis=0)
             spots = Spots(layout, stored, positions[alike], these, starts, stamps)
             cached = scattered is not None and request.cache.takes(scattered)
             groups += self._groups(request, spots, cached=cached)

@@ -56,10 +56,10 @@ class Access:
         """Run a table; see :func:`npystream.io._table.read_table`."""
         listing = self.listing
         fds = None
-        if self._kept is not None:
-            fds = self._kept.descriptors(files)
-        elif self._held:
+        if self._held:
             fds = np.array([self._held.get(file, -1) for file in files.tolist()], np.int32)
+        elif self._kept is not None:
+            fds = self._kept.descriptors(files)
         outcome = _table.read_table(
             listing.blob, listing.starts, files, rows, buffers, fds=fds, stat=stat
         )
@@ -94,18 +94,23 @@ class Access:
 
         A file that cannot be opened is left for its read to report.
         """
-        opened = []
+        opened, borrowed = [], set()
         try:
             for file in map(int, files):
                 if file not in self._held:
                     opened.append(file)
+                    kept = -1 if self._kept is None else self._kept.descriptors(np.array([file]))[0]
+                    if kept >= 0:
+                        borrowed.add(file)
                     with suppress(OSError):
-                        self._held[file] = open_file(self.listing, file)
+                        self._held[file] = int(kept) if kept >= 0 else open_file(self.listing, file)
             yield
         finally:
             for file in opened:
                 self._archives.pop(file, None)
-                if file in self._held:
+                if file in borrowed:
+                    self._held.pop(file, None)
+                elif file in self._held:
                     # Nothing was written, and the descriptor is released even by a failed close.
                     with suppress(OSError):
                         os.close(self._held.pop(file))

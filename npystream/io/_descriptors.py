@@ -38,24 +38,24 @@ class KeptFiles:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._cap = spare_descriptors()
-        self._table = np.full(len(listing), -1, np.int32)
+        self._table = np.zeros(len(listing), np.int32)  # descriptor + 1; untouched pages are free
         self._opened: dict[int, int] = {}
         weakref.finalize(self, _close, self._opened).atexit = False
 
     def descriptors(self, files: NDArray[np.int64]) -> NDArray[np.int32]:
         """Return a descriptor for each file, or -1 where the read loop is to open it itself."""
         if len(self._opened) < len(self._table) and len(_kept) < self._cap:
-            for file in files[self._table[files] < 0].tolist():
+            for file in files[self._table[files] == 0].tolist():
                 if len(_kept) >= self._cap:
                     break
                 with suppress(OSError):  # the read reports it
                     descriptor = open_file(self._listing, file)
                     if self._opened.setdefault(file, descriptor) == descriptor:
                         _kept.add(descriptor)
-                        self._table[file] = descriptor
+                        self._table[file] = descriptor + 1
                     else:  # another worker was quicker
                         os.close(descriptor)
-        return self._table[files]
+        return self._table[files] - 1
 
 
 def _close(opened: dict[int, int]) -> None:
