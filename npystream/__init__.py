@@ -1,7 +1,8 @@
 """Stream NumPy files into typed CPU and GPU batches: ``async for batch in Reader("scans/")``."""
 
 from npystream.dtypes._enums import EnumDType
-from npystream.engine._engine import Engine
+from npystream.engine._engine import Engine, load
+from npystream.engine._feed import Feed
 from npystream.engine._reader import Reader
 from npystream.engine._sources import Files, Rows
 from npystream.errors import (
@@ -25,6 +26,7 @@ __all__ = [
     "Engine",
     "EnumDType",
     "Error",
+    "Feed",
     "FileList",
     "Files",
     "FormatError",
@@ -35,6 +37,7 @@ __all__ = [
     "Rows",
     "Tensor",
     "UnsupportedDTypeError",
+    "load",
 ]
 
 # Tracebacks and pickles then show the public names, which are the ones that stay.

@@ -21,7 +21,9 @@ ERRORS = {
 ARRAY = "data device dtype jax nbytes numpy record_stream shape tolist torch"
 MEMBERS = {
     "Batch": f"{ARRAY} epoch indices paths shapes tags valid",
-    "Engine": "aclose close native",
+    "Engine": "aclose close load native stats",
+    "Feed": "close put",
+    "load": "",
     "EnumDType": "",
     "FileList": "",
     "Files": "replace",
@@ -35,7 +37,9 @@ SOURCE = (
 )
 SIGNATURES = {
     "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
-    "max_header='1MiB')",
+    "max_header='1MiB', max_upload='1GiB')",
+    "Feed": "(*, shape, dtype, capacity='256MiB', max_wait=0.005)",
+    "load": "(item, *, device='auto', member=None, field=None, region=None, view=None, dtype=None)",
     "Files": f"(where, *, {SOURCE})",
     "FileList": "(path, root=None)",
     "Rows": f"(where, *, rows=slice(None, None, None), window=None, stride=None, {SOURCE})",

@@ -20,6 +20,13 @@ _SAMPLED_BYTES = 256
 
 def checked_array(array: NDArray[Any]) -> NDArray[Any]:
     """Return ``array``, which is not copied, if its rows can be samples."""
+    if not array.ndim:
+        raise MismatchError("an array with no axis has no samples; give it one with reshape(1)")
+    return plain_array(array)
+
+
+def plain_array(array: NDArray[Any]) -> NDArray[Any]:
+    """Return ``array``, which is not copied, if its bytes are all there is to it."""
     if array.dtype.hasobject:
         expected = "a fixed-size type"
         raise UnsupportedDTypeError(
@@ -29,8 +36,6 @@ def checked_array(array: NDArray[Any]) -> NDArray[Any]:
             found=describe(array.dtype),
             expected=expected,
         )
-    if not array.ndim:
-        raise MismatchError("an array with no axis has no samples; give it one with reshape(1)")
     if getattr(array, "mask", np.False_).any():
         raise MismatchError("the array has masked values; choose what they become with filled()")
     return np.asarray(array)

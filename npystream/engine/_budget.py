@@ -41,6 +41,10 @@ class Ledger:
     def __init__(self, *, host: int, device: int | None) -> None:
         self.host = Budget(host)
         self.output = self.host if device is None else Budget(device)
+        self.waits = 0
+        """How often a load found the budget spent, or a waiting reader had to go over it."""
+        self.queue_wait = 0.0
+        """Seconds that loads spent waiting to begin."""
 
     def fits(self, cost: Cost) -> bool:
         """Say whether ``cost`` can be added within the caps."""

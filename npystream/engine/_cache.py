@@ -78,3 +78,6 @@ def _size(columns: list[list[Need]], in_order: bool) -> int:
     if in_order:
         return sum(max((n[0].header.nbytes for n in needs), default=0) for needs in columns)
     return sum(stored.header.nbytes * count for needs in columns for stored, count, _ in needs)
+
+
+NO_CACHE = ArrayCache([], room=0, in_order=True)

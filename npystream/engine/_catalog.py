@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from npystream.engine._array_column import ArrayColumn, checked_array
 from npystream.engine._column import Column
+from npystream.engine._feed import Feed
 from npystream.engine._file_column import FileColumn
 from npystream.engine._row_column import RowColumn
 from npystream.engine._sources import Files, Rows, Source
@@ -112,6 +113,10 @@ def _is_path(item: object) -> bool:
 
 
 def _source(item: Any) -> Source | NDArray[Any]:
+    if isinstance(item, Feed):
+        raise TypeError(
+            "a feed must be a reader's only source; send what goes with an item as its tag"
+        )
     if isinstance(item, np.ndarray):
         return checked_array(item)
     return item if isinstance(item, Source) else Files(item)

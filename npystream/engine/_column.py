@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npystream.engine._reading import Reading, reading_for, region_of
 from npystream.engine._recipe import Recipe
-from npystream.engine._region import Frame, Framed, Region, checked_region, crop_of
+from npystream.engine._region import Frame, Region
 from npystream.engine._request import Group, Request
-from npystream.engine._selection import Layout, field_of, recipe_for
+from npystream.engine._selection import Layout, field_of
 from npystream.engine._shaping import Expected
 from npystream.engine._sources import Source
 from npystream.engine._waiting import afresh
@@ -20,19 +21,6 @@ from npystream.io._rearrange import native
 from npystream.io._stored import Stored
 
 _SAMPLED_BYTES = 4096
-
-
-class Reading(NamedTuple):
-    """How to read one sample."""
-
-    recipe: Recipe
-    shift: int
-    """From the sample's start to that of the recipe's runs."""
-    frame: Frame | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.frame.shape if self.frame else self.recipe.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +104,7 @@ class Column(ABC):
 
     def _settle(self, layout: Layout, stored: Stored, file: int, index: int) -> Reading:
         """Take one sample as the measure of all. Our own errors have no path yet."""
-        reading = self._reading(layout, *self._region_of(layout, index, 0))
+        reading = reading_for(layout, self._selection, *self._region_of(layout, index, 0))
         self.shaping.check(reading.shape)
         self.typical, self._first = reading.recipe, (file, stored)
         path = self.listing.path(file)
@@ -164,23 +152,11 @@ class Column(ABC):
     def _region_of(
         self, layout: Layout, index: int, epoch: int
     ) -> tuple[Region | None, Frame | None]:
-        if not callable(self._region):
-            return self._region, None
-        shape = field_of(layout, self._selection.field)[0].shape
-        rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(epoch, index)))
-        region = self._region(index, shape, rng)
-        if isinstance(region, Framed):
-            return checked_region(region.region), region.frame
-        return checked_region(region), None
-
-    def _reading(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
-        layout, start = field_of(layout, self._selection.field)
-        crop, shift = crop_of(region or (), layout.shape, layout.strides)
-        recipe = recipe_for(layout, crop, self._selection)
-        # In an empty array, a field or an index would start past the end.
-        return Reading(recipe, start + shift if recipe.run_length else 0, frame)
+        return region_of(
+            self._region, layout, self._selection, seed=self._seed, epoch=epoch, index=index
+        )
 
     def _checked(self, layout: Layout, region: Region | None, frame: Frame | None) -> Reading:
-        reading = self._reading(layout, region, frame)
+        reading = reading_for(layout, self._selection, region, frame)
         self.expected.check(native(reading.recipe.viewed), reading.recipe.target, reading.shape)
         return reading

@@ -5,10 +5,12 @@ close it.
 """
 
 import atexit
+import logging
 import os
 import threading
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from npystream.engine._budget import Ledger
 from npystream.engine._scheduler import GRACE, Scheduler
@@ -16,6 +18,8 @@ from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError
 from npystream.memory._devices import DeviceChoice
 from npystream.memory._transport import HostTransport, PinnedTransport, Transport
+
+_log = logging.getLogger("npystream")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,7 @@ class Settings:
     host_memory: int
     device_memory: int
     max_header: int
+    max_upload: int
 
 
 class Core:
@@ -40,6 +45,8 @@ class Core:
         self.settings = settings
         self.scheduler = Scheduler(settings.threads)
         self.forked = False
+        self.loaders: dict[int, Any] = {}
+        """The lane of each thread that has loads under way."""
         self._lock = threading.Lock()
         self._started: Promise[None] | None = None
         self._closed: Promise[None] = Promise()
@@ -54,6 +61,12 @@ class Core:
             )
         if self._closing:
             raise ClosedError("the engine is closed; make a new Engine")
+
+    @property
+    def running(self) -> bool:
+        """Whether :meth:`start` has succeeded."""
+        started = self._started
+        return started is not None and started.done and started.error is None
 
     def start(self) -> Promise[None]:
         """Start the threads and the device, off the calling thread. A failed start is retried."""
@@ -98,8 +111,10 @@ class Core:
             closed.keep(None)
             return
         try:
+            _log.debug("engine on %s starts with %s", self.device, self.settings)
             scheduler.serve(started)
             transport.close()
+            _log.debug("engine on %s has closed", self.device)
         finally:
             if self.scheduler is scheduler:
                 _running.discard(self)

@@ -5,16 +5,23 @@ import weakref
 from typing import Self, final
 
 from npystream.engine._core import Core, Settings
+from npystream.engine._load import Wish
+from npystream.engine._loader import run_errand
 from npystream.engine._options import byte_size, whole_number
+from npystream.engine._receiving import Item, Upload, content_of
+from npystream.engine._stats import EngineStats
+from npystream.engine._waiting import Promise
 from npystream.io import _table
+from npystream.memory._cuda import DeviceAllocator
 from npystream.memory._devices import DeviceChoice
+from npystream.memory._tensor import Tensor
 
 _MOST_THREADS = 16
 
 
 @final
 class Engine:
-    """The threads, buffers and copy stream that any number of readers share.
+    """The threads, buffers and copy stream that any number of readers, feeds and loads share.
 
     An engine starts when it is entered or first used, and closes when it is left or dropped.
     Batches stay valid after that. Sizes are integers or strings such as ``"512MiB"``, and are
@@ -27,6 +34,7 @@ class Engine:
         host_memory: The cap on payload in flight in host memory, pinned memory included.
         device_memory: The cap on payload in flight on the GPU.
         max_header: The longest ``.npy`` header that is parsed.
+        max_upload: The largest item of bytes or stream, and the most that one may inflate to.
     """
 
     def __init__(
@@ -37,6 +45,7 @@ class Engine:
         host_memory: int | str = "1GiB",
         device_memory: int | str = "2GiB",
         max_header: int | str = "1MiB",
+        max_upload: int | str = "1GiB",
     ) -> None:
         if threads is None:
             threads = min(max(_cores(), 2), _MOST_THREADS)
@@ -46,6 +55,7 @@ class Engine:
             host_memory=byte_size("host_memory", host_memory),
             device_memory=byte_size("device_memory", device_memory),
             max_header=byte_size("max_header", max_header),
+            max_upload=byte_size("max_upload", max_upload),
         )
         self._core = Core(settings)
         weakref.finalize(self, self._core.abandon).atexit = False
@@ -55,8 +65,58 @@ class Engine:
         """Whether reads run in the C loop. Without it they run, more slowly, in Python."""
         return _table.NATIVE
 
+    async def load(
+        self,
+        item: Item,
+        *,
+        member: str | None = None,
+        field: str | None = None,
+        region: object = None,
+        view: object = None,
+        dtype: object = None,
+    ) -> Tensor:
+        """Read one ``.npy`` or ``.npz`` item to the engine's device. The options are ``Files``'s.
+
+        A stream is parsed as it arrives, and a bad or oversized one is refused at its header. A
+        bad item raises here and nowhere else. Cancelling leaks nothing.
+
+        Args:
+            item: A path; bytes or a NumPy array, which must not change until this returns; an
+                async file; or an async iterable of bytes.
+
+        Raises:
+            LimitError: The item is past ``max_header`` or, if not a path, ``max_upload``.
+        """
+        wish = Wish.checked(member=member, field=field, region=region, view=view, dtype=dtype)
+        core = await self._started()
+        if (content := content_of(item, core)) is not None:
+            tensor: Tensor = await run_errand(core, content, wish)
+        else:
+            with Upload(core, item, wish) as upload:
+                tensor = await run_errand(core, await upload.receive(), wish)
+        if isinstance(allocator := tensor._lease.allocator, DeviceAllocator):
+            allocator.note_current_stream(tensor._lease)
+        return tensor
+
+    def stats(self) -> EngineStats:
+        """Return a frozen snapshot of the memory held, the queue and the waits."""
+        core = self._core
+        if core.forked or not core.running:
+            return EngineStats()
+        ledger, (host_cached, device_cached) = core.ledger, core.transport.unused()
+        with core.scheduler.lock:
+            return EngineStats(
+                host_bytes=ledger.host.held,
+                device_bytes=0 if ledger.output is ledger.host else ledger.output.held,
+                host_cached_bytes=host_cached,
+                device_cached_bytes=device_cached,
+                queue_depth=core.scheduler.backlog(),
+                queue_wait=ledger.queue_wait,
+                memory_waits=ledger.waits,
+            )
+
     def close(self) -> None:
-        """Stop all readers, end the threads and free the memory that the caller does not hold.
+        """Stop all readers and loads, end the threads and free the memory that the caller does not hold.
 
         A read that is still under way after a second is left behind with its buffer. Closing
         twice is harmless.
@@ -77,13 +137,20 @@ class Engine:
         self.close()
 
     async def __aenter__(self) -> Self:
-        started = self._core.start()
-        await started.wait()
-        started.result()
+        await self._started()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+    async def _started(self) -> Core:
+        core = self._core
+        core.check()
+        if not core.running:
+            started = core.start()
+            await started.wait()
+            started.result()
+        return core
 
 
 def _cores() -> int:
@@ -102,3 +169,25 @@ def default_engine(device: str) -> Engine:
         _defaults.pop(device, None)
         engine = None
     return engine or _defaults.setdefault(device, Engine(device=device))
+
+
+async def load(
+    item: Item,
+    *,
+    device: str = "auto",
+    member: str | None = None,
+    field: str | None = None,
+    region: object = None,
+    view: object = None,
+    dtype: object = None,
+) -> Tensor:
+    """Read one item on the default engine of ``device``; see :meth:`Engine.load`."""
+    choice = DeviceChoice.parse(device)
+    if (name := choice.resolved()) is None:
+        resolving = Promise.in_thread(choice.resolve, "npystream-open")
+        await resolving.wait()
+        name = resolving.result()
+    engine = default_engine(name)
+    return await engine.load(
+        item, member=member, field=field, region=region, view=view, dtype=dtype
+    )

@@ -6,14 +6,19 @@ from typing import Any, Generic, Self, TypeVar
 
 from npystream.engine._lane import Exhausted, Lane
 from npystream.engine._stats import members
-from npystream.engine._waiting import Promise, Wake, afresh, checkpoint, task_alarm, thread_alarm
+from npystream.engine._waiting import (
+    TURN,
+    Promise,
+    Wake,
+    afresh,
+    checkpoint,
+    task_alarm,
+    thread_alarm,
+)
 from npystream.errors import ClosedError
 from npystream.memory._cuda import DeviceAllocator
 
 T = TypeVar("T")
-
-_TURN = 0.0005
-"""Seconds after which the caller's loop gets a turn, even though batches are ready."""
 
 
 class BatchIterator(Generic[T]):
@@ -54,7 +59,7 @@ class BatchIterator(Generic[T]):
             # Yield before taking, never after: a batch once taken must reach the caller.
             if perf_counter() > self._turn_due:
                 await checkpoint()
-                self._turn_due = perf_counter() + _TURN
+                self._turn_due = perf_counter() + TURN
             if self._lane is None:
                 await self._opening.wait()
             while (batch := self._take(None)) is None:
@@ -65,7 +70,7 @@ class BatchIterator(Generic[T]):
                 try:
                     await sleep()
                 finally:
-                    self._turn_due = self._waited(began) + _TURN
+                    self._turn_due = self._waited(began) + TURN
         except Exhausted:
             self._finish()
             raise StopAsyncIteration from None

@@ -1,7 +1,7 @@
 """Some consecutive batches, on their way from indices to the caller."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,16 +9,31 @@ from numpy.typing import NDArray
 
 from npystream.engine._budget import Account
 from npystream.engine._plan import Piece, Plan, mending
-from npystream.engine._planner import Planner
 from npystream.engine._request import Request, without_frames
-from npystream.memory._pool import Bytes, Lease
+from npystream.memory._pool import Bytes, Lease, Pool
 from npystream.memory._transport import Span, Transport
+
+
+class Plans(Protocol):
+    """What a job needs of its reader's sources; see :class:`Planner`."""
+
+    batch_size: int
+
+    def plan(self, request: Request) -> tuple[Plan, int]: ...
+
+    def fill(
+        self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
+    ) -> int: ...
+
+    def wrap(
+        self, request: Request, plan: Plan, leases: Sequence[Lease], valid: NDArray[np.bool_] | None
+    ) -> list[Any]: ...
 
 
 class Owner(Protocol):
     """What a job needs of its lane."""
 
-    planner: Planner
+    planner: Plans
     transport: Transport
 
     def admit(self, job: "Job") -> bool:

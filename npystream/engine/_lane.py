@@ -10,48 +10,40 @@ Invariants:
 """
 
 import functools
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from npystream.engine._budget import Account, Cost
 from npystream.engine._core import Core
-from npystream.engine._job import Job
+from npystream.engine._job import Job, Plans
 from npystream.engine._masking import Masked, Masking
-from npystream.engine._order import Schedule
 from npystream.engine._plan import Piece
-from npystream.engine._planner import Planner
-from npystream.engine._request import Request
 from npystream.engine._scheduler import Work
 from npystream.engine._stats import Tally
 from npystream.engine._waiting import Promise, Wake, afresh
-from npystream.engine._window import IN_HAND, Window
+from npystream.engine._window import IN_HAND
 from npystream.errors import ClosedError, LimitError
-from npystream.io._descriptors import KeptFiles
 
 
 class Exhausted(Exception):
     """The pass has delivered all its batches."""
 
 
-class Lane:
-    """Prefetches one epoch. Methods that say so need the scheduler's lock; the rest take it."""
+class Lane(ABC):
+    """Carries jobs to the caller; subclasses say which.
+
+    Private methods, and those that say so, need the scheduler's lock. The rest take it.
+    """
 
     def __init__(
-        self,
-        core: Core,
-        planner: Planner,
-        schedule: Schedule,
-        *,
-        epoch: int,
-        prefetch: int | None,
-        masking: Masking | None,
+        self, core: Core, planner: Plans, epoch: int, masking: Masking | None = None
     ) -> None:
         self.core = core
         self.planner = planner
         self.transport = core.transport
         self.epoch = epoch
-        self.schedule = schedule
         self.queue: deque[Any] = deque()
         """The caller pops from this without the lock while more than one batch is left."""
         self.tally = Tally()
@@ -62,7 +54,6 @@ class Lane:
         self._scheduler, self._ledger = core.scheduler, core.ledger
         self._masking = masking
         self._masked: Masked = []
-        self._kept: dict[object, KeptFiles] = {}
         self._jobs: deque[Job] = deque()
         self._shared: list[Job] = []
         self._parked: list[Job] = []
@@ -71,18 +62,22 @@ class Lane:
         self._issued = self._retired = 0
         self._wanted = False
         self._wake: Wake | None = None
-        self._allowance, self._cache = Account(), Account()
-        threads = core.scheduler.threads
-        self._window = Window(planner, schedule, core.ledger, threads=threads, prefetch=prefetch)
+        self._allowance = Account()
 
+    @abstractmethod
     def start(self) -> None:
-        """Begin to prefetch. Call this once the lane has an owner that will stop it."""
-        kept, passing = self._window.cost(0, self._window.group)
-        with self._scheduler.lock:
-            if self.ending is None:
-                self._scheduler.add(self)
-                self._ledger.allow(self._allowance, IN_HAND * kept, IN_HAND * passing)
-                self._ledger.settle(self._cache, 0, self.planner.cache.limit)
+        """Begin to work. Call this once the lane has an owner that will stop it."""
+
+    def position(self) -> int | None:
+        """Return where a checkpoint would resume this pass, if it could."""
+        return None
+
+    def backlog(self) -> int:
+        """Count the work that waits for a worker or for memory. Needs the lock."""
+        return sum(len(job.todo) for job in self._shared) + len(self._parked)
+
+    def shed(self) -> None:  # noqa: B027
+        """Give up memory that other lanes have a better claim to. Needs the lock."""
 
     def ready(self) -> bool:
         """Say whether a worker can do something for this lane. Needs the lock."""
@@ -104,14 +99,7 @@ class Lane:
             job.running = 1
             self._ledger.settle(job.account, job.plan.size, job.account.passing)
             return job.launch
-        first, steps = self._issued, self._next_steps()
-        stock, masks = self._window.stock(first, steps), self._masking is not None
-        job = Job(self, first, steps, stock=stock, masks=masks)
-        self._ledger.settle(job.account, *self._window.cost(first, steps))
-        self._jobs.append(job)
-        self._unfinished.add(job)
-        self._issued += steps
-        return functools.partial(job.begin, functools.partial(self._choose, job, self._kept))
+        return self._issue()
 
     def admit(self, job: Job) -> bool:
         """Charge a job whose size turned out to differ; or put it aside until there is room."""
@@ -175,7 +163,7 @@ class Lane:
                 job = self._jobs[0] if self._jobs else None
                 if self.ending is not None:
                     error = self.ending
-                elif job is None and self._retired == self.schedule.steps:
+                elif job is None and self._exhausted():
                     error = Exhausted()
                 elif job is None or not job.done:
                     self._wake, self._wanted = wake, True
@@ -205,7 +193,6 @@ class Lane:
                 self.ending = error
             self._scheduler.remove(self)
             self._ledger.allow(self._allowance, 0, 0)
-            self._ledger.settle(self._cache, 0, 0)
             unread, self.queue = self.queue, deque()
             self.tally.count(list(unread), -1)
             for job in self._jobs:
@@ -213,7 +200,8 @@ class Lane:
                 if not job.running:
                     self._unfinished.discard(job)
                     self._ledger.settle(job.account, 0, 0)
-            self._jobs, self._shared, self._parked, self._kept = deque(), [], [], {}
+            self._jobs, self._shared, self._parked = deque(), [], []
+            self._stopped()
             wake, self._wake = self._wake, None
             self._scheduler.ring()
         if wake is not None:
@@ -268,6 +256,7 @@ class Lane:
             self._jobs.popleft()
             self._opened = False
             self._retired += job.steps
+            self._taken(job)
             self._scheduler.ring()
         return self.queue.popleft() if self.queue else None
 
@@ -284,18 +273,38 @@ class Lane:
         awaited = self._wanted and job is self._jobs[0]
         return more <= 0 or awaited or self._ledger.fits(Cost(more, 0))
 
+    def _enlist(self, typical: Cost) -> None:
+        with self._scheduler.lock:
+            if self.ending is None:
+                self._scheduler.add(self)
+                self._ledger.allow(
+                    self._allowance, IN_HAND * typical.kept, IN_HAND * typical.passing
+                )
+
+    def _new_job(self, steps: int, cost: Cost, stock: int) -> Job:
+        job = Job(self, self._issued, steps, stock=stock, masks=self._masking is not None)
+        self._ledger.waits += not self._ledger.fits(cost)
+        self._ledger.settle(job.account, *cost)
+        self._jobs.append(job)
+        self._unfinished.add(job)
+        self._issued += steps
+        return job
+
+    @abstractmethod
     def _next_steps(self) -> int:
         """Return the batches in the job that may be issued now, or 0."""
-        first, window = self._issued, self._window
-        # The first job is a single batch, to start the caller early.
-        steps = min(window.group if first else 1, self.schedule.steps - first)
-        if not steps or (
-            first + steps - self._retired <= window.size
-            and self._ledger.fits(window.cost(first, steps))
-        ):
-            return steps
-        return int(self._wanted and not self._jobs)
 
-    def _choose(self, job: Job, kept: dict[object, KeptFiles]) -> Request:
-        indices, valid = self.schedule.choose(job.first, job.steps)
-        return Request(indices, valid, self.epoch, self.planner.cache, kept)
+    @abstractmethod
+    def _issue(self) -> Work:
+        """Make that job, and return its beginning."""
+
+    @abstractmethod
+    def _exhausted(self) -> bool:
+        """Say, when there is no job, whether none will come."""
+
+    def _taken(self, job: Job) -> None:  # noqa: B027
+        """Note that the caller has the last batch of ``job``."""
+
+    @abstractmethod
+    def _stopped(self) -> None:
+        """Let go of what the pass held. This may be called again."""

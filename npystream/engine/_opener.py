@@ -17,7 +17,8 @@ class Opened(NamedTuple):
     """All that a pass needs."""
 
     engine: Engine
-    planner: Planner
+    planner: Planner | None
+    """``None`` for a feed."""
     length: int
 
 
@@ -26,7 +27,7 @@ class Opener:
 
     def __init__(
         self,
-        sources: Sources,
+        sources: Sources | None,
         sampling: Sampling,
         device: str,
         engine: Engine | None,
@@ -66,6 +67,8 @@ class Opener:
 
     def catalog(self) -> Catalog:
         """List the sources, unless that is done. This starts no engine and no CUDA."""
+        if self._sources is None:
+            raise TypeError("a feed has no length and no state: it gives whatever is put into it")
         if self._catalog is None:
             settings = (self._engine or default_engine("cpu"))._core.settings
             self._catalog = Catalog(
@@ -102,14 +105,20 @@ class Opener:
         self._closed = True
         if (opening := self._opening) is not None:
             opening.fail(_closed())
-            if opening.done and opening.error is None:
-                opening.result().planner.cache.clear()
+            if opening.done and opening.error is None and (planner := opening.result().planner):
+                planner.cache.clear()
         return _closed()
 
     def _prepare(self) -> Opened:
         device = self.device()
         engine = self._engine or default_engine(device)
         started = engine._core.start()
+        planner = None if self._sources is None else self._plan(engine)
+        started.result()
+        self.transport = engine._core.transport.name
+        return Opened(engine, planner, self.catalog().length if planner else 0)
+
+    def _plan(self, engine: Engine) -> Planner:
         catalog, sampling = self.catalog(), self._sampling
         planner = Planner(
             catalog,
@@ -121,9 +130,7 @@ class Opener:
         # Now, so that state_dict() will not block. A bad file is reported at its own place.
         with suppress(Error, OSError):
             catalog.fingerprint()
-        started.result()
-        self.transport = engine._core.transport.name
-        return Opened(engine, planner, catalog.length)
+        return planner
 
 
 def _closed() -> ClosedError:

@@ -32,7 +32,7 @@ class Progress:
         """Return the epoch and the global position after the last batch delivered."""
         lane = self.lane
         if lane is not None and not isinstance(lane.ending, Exhausted):
-            position = lane.schedule.position(lane.delivered().batches)
+            position = lane.position()
             if position is not None:
                 return lane.epoch, position
         return self.upcoming()

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from npystream.engine._catalog import Sources
 from npystream.engine._engine import Engine
+from npystream.engine._epoch_lane import EpochLane
+from npystream.engine._feed import Feed
+from npystream.engine._feed_lane import FeedLane
 from npystream.engine._iterator import BatchIterator
 from npystream.engine._lane import Lane
 from npystream.engine._masking import Masking
@@ -55,8 +58,8 @@ class Reader(Generic[T]):
     to it. A bad file raises when its batch is due, after the batches before it.
 
     Args:
-        source: ``Files``, ``Rows``, a NumPy array, or anything that ``Files`` takes. A dict or
-            tuple of equally long sources yields a dict or tuple of batches.
+        source: ``Files``, ``Rows``, a ``Feed``, a NumPy array, or what ``Files`` takes. A dict
+            or tuple of equally long sources yields a dict or tuple of batches.
         batch_size: Samples per batch, on each rank.
         device: ``"cpu"``, ``"cuda:N"``, ``"cuda"`` for this thread's current GPU, or ``"auto"``
             for the engine's device if one is passed, else that GPU, else the CPU.
@@ -88,12 +91,12 @@ class Reader(Generic[T]):
 
     @overload
     def __init__(
-        self: "Reader[Batch]", source: SourceArgument, **options: Unpack[_Options]
+        self: "Reader[Batch]", source: SourceArgument | Feed, **options: Unpack[_Options]
     ) -> None: ...
 
     def __init__(
         self,
-        source: SourceArgument | Mapping[Any, SourceArgument] | tuple[SourceArgument, ...],
+        source: SourceArgument | Feed | Mapping[Any, SourceArgument] | tuple[SourceArgument, ...],
         *,
         batch_size: int = 1,
         device: str = "auto",
@@ -119,7 +122,24 @@ class Reader(Generic[T]):
         max_errors = whole_number("max_errors", max_errors, minimum=0)
         self._masking = Masking(max_errors) if masks else None
         self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, minimum=0)
-        self._opener = Opener(Sources(source), self._sampling, device, engine, masks=masks)
+        self._feed = source if isinstance(source, Feed) else None
+        sources = Sources(source) if self._feed is None else None
+        self._opener = Opener(sources, self._sampling, device, engine, masks=masks)
+        if self._feed is not None:
+            given = {
+                "shuffle": shuffle,
+                "seed": seed,
+                "sampler": sampler is not None,
+                "shard": shard is not None,
+                "last": last not in (None, "partial"),
+                "on_error": masks,
+            }
+            for name in filter(given.get, given):
+                raise ValueError(
+                    f"a feed gives items in the order in which they were put, and a bad one raises "
+                    f"to whoever put it, so leave {name} out"
+                )
+            self._feed._engine = engine
         self._progress = Progress()
         self._process = os.getpid()
         self._lanes: list[Lane] = []
@@ -256,14 +276,22 @@ class Reader(Generic[T]):
         return list(self._lanes)
 
     def _begin(self, opened: Opened, schedule: Schedule, epoch: int) -> Lane:
-        lane = Lane(
-            opened.engine._core,
-            opened.planner,
-            schedule,
-            epoch=epoch,
-            prefetch=self._prefetch,
-            masking=self._masking,
-        )
+        core, prefetch = opened.engine._core, self._prefetch
+        lane: Lane
+        if opened.planner is not None:
+            lane = EpochLane(
+                core,
+                opened.planner,
+                schedule,
+                epoch=epoch,
+                prefetch=prefetch,
+                masking=self._masking,
+            )
+        else:
+            assert self._feed is not None
+            lane = FeedLane(
+                core, self._feed, self._sampling.batch_size, epoch=epoch, prefetch=prefetch
+            )
         for old in self._own_lanes():
             if old.drained.done:
                 self._past = self._past.plus(old.delivered())
@@ -276,4 +304,6 @@ class Reader(Generic[T]):
         lanes = [lane for lane in self._own_lanes() if lane.close(error)]
         for lane in lanes:
             lane.give_up_after(GRACE)
+        if self._feed is not None:  # or its producers would wait for room for ever
+            self._feed.close()
         return lanes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream.engine._cache import ArrayCache
+from npystream.engine._cache import NO_CACHE, ArrayCache
 from npystream.engine._recipe import Recipe
 from npystream.engine._region import Frame
 from npystream.errors import Error
@@ -85,8 +85,8 @@ class Request:
     valid: NDArray[np.bool_] | None
     """Which are not padding; ``None`` if none is."""
     epoch: int
-    cache: ArrayCache
-    kept: dict[object, KeptFiles]
+    cache: ArrayCache = NO_CACHE
+    kept: dict[object, KeptFiles] = field(default_factory=dict)
     """The open files of this pass, by cohort."""
     surveyed: dict[object, KeptFiles] = field(default_factory=dict)
     """Those of this job alone."""

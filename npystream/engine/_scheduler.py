@@ -50,6 +50,12 @@ class Lane(Protocol):
     def take_work(self) -> Work:
         """Hand over that work. The lock is held."""
 
+    def backlog(self) -> int:
+        """Count the work that waits for a worker or for memory. The lock is held."""
+
+    def shed(self) -> None:
+        """Give up memory that is beyond this lane's share. The lock is held."""
+
     def stop(self, error: BaseException) -> None:
         """End the lane, and give ``error`` to its waiters. The lock is not held."""
 
@@ -137,10 +143,31 @@ class Scheduler:
         """Whether the scheduler was closed or has failed."""
         return self._ending is not None
 
-    def add(self, lane: Lane) -> None:
-        """Start serving ``lane``, first in line. The lock is held."""
+    @property
+    def lane_count(self) -> int:
+        """How many lanes share the engine just now."""
+        return len(self._lanes)
+
+    def backlog(self) -> int:
+        """Count the work that waits, over all lanes. The lock is held."""
+        return sum(lane.backlog() for lane in self._lanes)
+
+    def check(self) -> None:
+        """Raise :class:`ClosedError` if the scheduler has ended."""
         if self.ended:
             raise self._ended()
+
+    def locked(self, action: Work) -> None:
+        """Call ``action`` under the lock: now, or on the loop if this thread has broken into it."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            self.post(lambda: self.locked(action))
+        elif self._process == os.getpid():
+            with self.lock:
+                action()
+
+    def add(self, lane: Lane) -> None:
+        """Start serving ``lane``, first in line. The lock is held."""
+        self.check()
         self._lanes.appendleft(lane)
         self.ring()
 
@@ -189,11 +216,13 @@ class Scheduler:
                 tasks.cancel_scope.cancel()
 
     async def _supervise(self) -> None:
-        """Stand in for workers that a read has trapped, so that other lanes go on."""
+        """Even out the lanes' memory, and stand in for workers that a read has trapped."""
         quiet = 0
         while True:
             await anyio.sleep(_TICK)
             with self.lock:
+                for lane in self._lanes:
+                    lane.shed()
                 now, working = time.monotonic(), len(self._workers) - self._idle
                 stuck = sum(now - since > _STUCK for since in self._workers.values())
                 wanted = self.threads + min(stuck, _MAX_RELIEF)
@@ -206,6 +235,8 @@ class Scheduler:
                 self._watching = quiet < _QUIET_TICKS
                 if not self._watching:
                     self._activity = anyio.Event()
+            if missing > 0:
+                _log.info("%d workers are held up by reads; adding %d", stuck, missing)
             with suppress(RuntimeError):  # no thread to be had; the next tick tries again
                 for _ in range(missing):
                     self._hire()

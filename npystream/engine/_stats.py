@@ -1,4 +1,4 @@
-"""What a reader has done."""
+"""What a reader has done, and what an engine holds."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -27,6 +27,24 @@ class ReaderStats:
     """Seconds for which the caller waited for a batch."""
     transport: str
     """``"host"`` or ``"pinned"``; ``"none"`` before the reader has started."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """A snapshot of an engine. What callers hold is not counted."""
+
+    host_bytes: int = 0
+    """Payload in flight on the host, which counts against ``host_memory``."""
+    device_bytes: int = 0
+    host_cached_bytes: int = 0
+    """Kept for reuse, pinned memory included."""
+    device_cached_bytes: int = 0
+    queue_depth: int = 0
+    """Loads, feed items and pieces of batches that wait for a worker or for memory."""
+    queue_wait: float = 0.0
+    """Seconds that loads have waited to begin, in total."""
+    memory_waits: int = 0
+    """How often a caller found a budget spent."""
 
 
 @dataclass(slots=True)

@@ -16,6 +16,9 @@ from npystream.errors import Error
 T = TypeVar("T")
 Wake = Callable[[], None]
 
+TURN = 0.0005
+"""Seconds after which the caller's loop gets a turn, even though there is nothing to wait for."""
+
 
 def _on_asyncio() -> bool:
     try:

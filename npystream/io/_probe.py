@@ -71,6 +71,15 @@ def probe(access: Access, files: Ints, member: str | None = None) -> Probe:
     return found
 
 
+def not_an_archive(member: str, path: str | None) -> MismatchError:
+    """Return the error for asking a plain array for a member."""
+    return MismatchError(
+        f"member={member!r} was given, but this is a plain .npy file, not an .npz archive; "
+        "drop member=, or leave this file out",
+        path=path,
+    )
+
+
 def groups_of(labels: Ints) -> list[Ints]:
     """Split ``range(len(labels))`` by label, keeping each part in ascending order."""
     order = np.argsort(labels, kind="stable")
@@ -97,11 +106,7 @@ def _parse(access: Access, file: int, head: bytes, stamp: Ints, member: str | No
         raise changed(path)
     offset = header_size(head, size=size, max_header=access.max_header, path=path)
     if member is not None:
-        raise MismatchError(
-            f"member={member!r} was given, but this is a plain .npy file, not an .npz archive; "
-            "drop member=, or leave this file out",
-            path=path,
-        )
+        raise not_an_archive(member, path)
     raw = head[:offset] if offset <= len(head) else access.reader(file)(0, offset)
     header = parse_header(raw, path=path)
     check_size(header, size, path=path)

@@ -36,12 +36,20 @@ class DeviceChoice:
             return cls("cuda", int(match[1]))
         raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
 
+    def resolved(self) -> str | None:
+        """Return what :meth:`resolve` gave before, without blocking; ``None`` if it has not run."""
+        return "cpu" if self.kind == "cpu" else _resolved.get((self, os.getpid()))
+
     def resolve(self) -> str:
         """Return ``"cpu"`` or ``"cuda:N"``. The first call may start CUDA, which is slow.
 
         Raises:
             DeviceError: A GPU was asked for and cannot be had.
         """
+        name = _resolved[self, os.getpid()] = self._resolve()
+        return name
+
+    def _resolve(self) -> str:
         if self.kind == "cpu" or (self.kind == "auto" and not _usable()):
             return "cpu"
         count, trouble, process = _driver_state()
@@ -62,6 +70,9 @@ class DeviceChoice:
             )
         load_cupy()
         return f"cuda:{self.index}"
+
+
+_resolved: dict[tuple[DeviceChoice, int], str] = {}
 
 
 def gpu_count() -> int:
@@ -114,6 +125,8 @@ def _driver_state() -> tuple[int, str | None, int]:
 
 def _current_gpu() -> int:
     """This thread's GPU, whichever library chose it. Unlike CuPy, this never starts CUDA."""
+    if _driver_state.cache_info().currsize and gpu_count() < 2:
+        return 0
     try:
         driver = ctypes.CDLL(_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:

@@ -43,6 +43,9 @@ class Transport(Protocol):
         or have failed to get there. ``stock`` is how many such calls will overlap.
         """
 
+    def unused(self) -> tuple[int, int]:
+        """Return the bytes kept for reuse, on the host and on the device."""
+
     def close(self) -> None:
         """Wait for the bytes under way, then free all memory that is not leased."""
 
@@ -58,6 +61,9 @@ class HostTransport:
     def fill(self, spans: Sequence[Span], write: Write, done: Done, *, stock: int) -> None:
         write([_host(lease)[start:stop] for lease, start, stop in spans])
         done(None)
+
+    def unused(self) -> tuple[int, int]:
+        return self.blocks.unused, 0
 
     def close(self) -> None:
         self.blocks.close()
@@ -124,6 +130,9 @@ class PinnedTransport:
         except BaseException:
             self._turns.release()
             raise
+
+    def unused(self) -> tuple[int, int]:
+        return self._slots.unused + self.scratch.unused, self.blocks.unused
 
     def close(self) -> None:
         with self._lock:

@@ -1,0 +1,143 @@
+"""One array on its way from an item to memory."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npystream.engine._core import Settings
+from npystream.engine._plan import PIECE_BYTES
+from npystream.engine._reading import Reading, reading_for, region_of
+from npystream.engine._recipe import Recipe
+from npystream.engine._region import Region, RegionFunction, checked_region
+from npystream.engine._selection import Layout, Selection
+from npystream.errors import Error, LimitError
+from npystream.io._blob import Blob, MemoryBlob, find_array, open_blob
+from npystream.io._checksum import bad_checksum, crc32_rows
+from npystream.io._inflate import inflate
+from npystream.io._npy import Header
+from npystream.io._stored import Stored
+from npystream.memory._pool import Bytes
+
+Content = str | MemoryBlob | NDArray[Any]
+"""A path, a file's bytes, or an array."""
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a caller wants of an item."""
+
+    selection: Selection
+    region: Region | RegionFunction | None = None
+    check: Callable[[tuple[int, ...]], None] | None = None
+    """Raises, without a path, for a shape that will not do."""
+
+    @classmethod
+    def checked(cls, *, region: object, **options: object) -> "Wish":
+        """Check the options as a caller gave them."""
+        if region is None and all(value is None for value in options.values()):
+            return _AS_STORED
+        chosen = region if region is None or callable(region) else checked_region(region)
+        return cls(Selection.checked(**options), chosen)
+
+    def reading(self, header: Header, path: str | None) -> Reading:
+        """Work out how to read an array, or refuse it."""
+        try:
+            if self.region is None:
+                reading = _whole(header, self.selection)
+            else:
+                layout = Layout.of(header)
+                region = region_of(self.region, layout, self.selection, seed=0, epoch=0, index=0)
+                reading = reading_for(layout, self.selection, *region)
+            if self.check is not None:
+                self.check(reading.shape)
+        except Error as error:
+            error.path = error.path or path
+            raise
+        return reading
+
+
+_AS_STORED = Wish(Selection())
+
+
+@functools.lru_cache(256)
+def _whole(header: Header, selection: Selection) -> Reading:
+    return reading_for(Layout.of(header), selection, None, None)
+
+
+def too_large(what: str, size: int, limit: int, path: str | None) -> LimitError:
+    """Return the error for an item past ``max_upload``."""
+    return LimitError(
+        f"{what} {size:,} bytes, more than max_upload={limit:,}; send a smaller array, or raise "
+        "the limit with Engine(max_upload=...)",
+        path=path,
+    )
+
+
+class Load:
+    """An item whose header has been read. Making one, and :meth:`write`, block."""
+
+    def __init__(self, content: Content, wish: Wish, settings: Settings) -> None:
+        self._blob: Blob
+        if isinstance(content, np.ndarray):
+            self._blob, stored = _of_array(content)
+        else:
+            self._blob = blob = open_blob(content) if isinstance(content, str) else content
+            stored = find_array(blob, wish.selection.member, max_header=settings.max_header)
+            stream, limit = stored.stream, settings.max_upload
+            if stream is not None and stream.size > limit and not isinstance(content, str):
+                raise too_large(
+                    f"member {stream.name!r} inflates to", stream.size, limit, blob.path
+                )
+        self._stored, self._borrowed = stored, isinstance(content, str)
+        self.recipe, shift, _ = wish.reading(stored.header, self._blob.path)
+        self._start = stored.start + shift
+
+    def keep(self) -> None:
+        """Make this safe to finish later or on another thread; see :func:`open_blob`."""
+        blob = self._blob
+        if self._borrowed and isinstance(blob, MemoryBlob):
+            self._blob = MemoryBlob([memoryview(blob.read(0, blob.size))], blob.path)
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """Cut the result into ranges that workers can write at the same time."""
+        recipe, stored = self.recipe, self._stored
+        size = step = recipe.nbytes
+        if size > 2 * PIECE_BYTES and recipe.divisible and stored.size is None:
+            step = max(PIECE_BYTES // recipe.dtype.itemsize, 1) * recipe.dtype.itemsize
+        return [(at, min(at + step, size)) for at in range(0, size, step)] if size else [(0, 0)]
+
+    def write(self, start: int, stop: int, out: Bytes) -> None:
+        """Put one of the ranges into ``out``."""
+        recipe = self.recipe
+        if stop - start < recipe.nbytes:
+            recipe = recipe.part(start, stop)
+        raw = out if recipe.in_place else np.empty(recipe.raw_nbytes, np.uint8)
+        if recipe.raw_nbytes:
+            self._read(recipe, raw)
+        if not recipe.plain:
+            for error in recipe.finish(raw, out, 1).values():
+                error.path = self._blob.path
+                raise error
+
+    def _read(self, recipe: Recipe, raw: Bytes) -> None:
+        blob, stored, offsets = self._blob, self._stored, recipe.runs + self._start
+        if stored.stream is not None:
+            inflate(blob.read, stored.stream, offsets, recipe.run_length, raw, path=blob.path)
+            return
+        blob.gather(offsets, recipe.run_length, raw)
+        if stored.checksum is not None and recipe.run_length == len(raw) == stored.header.nbytes:
+            found = crc32_rows(raw, np.zeros(1, np.int64), len(raw), stored.checksum.seed)[0]
+            if found != int.from_bytes(blob.read(stored.checksum.offset, 4), "little"):
+                raise bad_checksum(blob.path)
+
+
+def _of_array(array: NDArray[Any]) -> tuple[MemoryBlob, Stored]:
+    chunks = []
+    if array.nbytes:
+        items = np.ascontiguousarray(array.view((np.void, array.itemsize)))
+        chunks.append(items.reshape(-1).view(np.uint8).data)
+    return MemoryBlob(chunks, None), Stored(Header(array.dtype, array.shape, False, 0), 0, ())

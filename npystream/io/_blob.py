@@ -1,0 +1,142 @@
+"""The bytes of one array file, on disk or in memory, behind one interface."""
+
+import bisect
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npystream.io import _table
+from npystream.io._access import Access, Ints, changed
+from npystream.io._archive import open_member
+from npystream.io._listing import Listing
+from npystream.io._npy import check_size, header_size, parse_header
+from npystream.io._npz import MAGICS
+from npystream.io._probe import not_an_archive
+from npystream.io._sniff import HEAD
+from npystream.io._stored import Stored
+
+Bytes = NDArray[np.uint8]
+
+_SMALL_FILE = 1 << 20
+_QUICK_COPY = 256 << 10
+"""Up to this, copying takes less time than handing the GIL over would."""
+_FIRST = np.zeros(1, np.int64)
+_SMALL_READ = np.array([[0, 0, _SMALL_FILE, 0, 0]], np.int64)
+_thread = threading.local()
+
+
+class Blob(Protocol):
+    """A file's worth of bytes. Ranges asked for lie within ``size``."""
+
+    size: int
+    path: str | None
+
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
+        """Copy equally long ranges back to back into ``out``."""
+
+
+class MemoryBlob:
+    """Bytes in memory, in any number of chunks, none of which is copied."""
+
+    def __init__(self, chunks: Sequence[memoryview], path: str | None) -> None:
+        self.path = path
+        self._chunks = chunks
+        self._ends = list(itertools.accumulate(map(len, chunks)))
+        self.size = self._ends[-1] if chunks else 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b"".join(self._parts(offset, length))
+
+    def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
+        if len(offsets) > 1 and length:
+            whole = self._chunks[0] if len(self._chunks) == 1 else self.read(0, self.size)
+            run = np.dtype((np.void, length))
+            out.view(run)[:] = np.ndarray(self.size - length + 1, run, whole, 0, (1,))[offsets]
+            return
+        at = 0
+        for part in self._parts(int(offsets[0]), length):
+            if len(part) <= _QUICK_COPY:
+                out.data[at : at + len(part)] = part
+            else:
+                out[at : at + len(part)] = np.frombuffer(part, np.uint8)
+            at += len(part)
+
+    def _parts(self, offset: int, length: int) -> list[memoryview]:
+        if len(self._chunks) == 1:
+            return [self._chunks[0][offset : offset + length]]
+        parts, number = [], bisect.bisect_right(self._ends, offset)
+        while length:
+            chunk = self._chunks[number]
+            start = offset - self._ends[number] + len(chunk)
+            parts.append(chunk[start : start + length])
+            offset, length, number = offset + len(parts[-1]), length - len(parts[-1]), number + 1
+        return parts
+
+
+class FileBlob:
+    """A file that must keep the stamp it had when it was first read."""
+
+    def __init__(self, path: str, stamp: Ints) -> None:
+        self.path: str | None = path
+        self.size = int(stamp[0])
+        self._stamp = stamp
+        self._access = _access(path)
+
+    def read(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        self._access.read_into(0, offset, buffer, self._stamp)
+        return bytes(buffer)
+
+    def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
+        rows = np.zeros((len(offsets), 5), np.int64)
+        order = offsets.argsort(kind="stable")
+        rows[:, _table.OFFSET], rows[:, _table.LENGTH] = offsets[order], length
+        rows[:, _table.DEST] = order * length
+        outcome = self._access.read(_FIRST, rows, [out], stat=True)
+        if outcome.incomplete and (got := int(outcome.got.min())) < 0:
+            raise self._access.failure(0, got)
+        if outcome.incomplete or (self._stamp != outcome.stamps).any():
+            raise changed(self._access.listing.path(0))
+
+
+def open_blob(path: str) -> MemoryBlob | FileBlob:
+    """Open a file. A small one is read whole, into memory that this thread's next call reuses."""
+    try:
+        buffer = _thread.buffer
+    except AttributeError:
+        buffer = _thread.buffer = np.empty(_SMALL_FILE, np.uint8).data
+    name = os.fsencode(path) + b"\0"
+    outcome = _table.read_table(name, _FIRST, _FIRST, _SMALL_READ, [buffer], stat=True)
+    assert outcome.stamps is not None
+    got, size = int(outcome.got[0]), outcome.stamps[0, 0]
+    if got < 0:
+        raise _access(path).failure(0, got)
+    if got != min(size, _SMALL_FILE):
+        raise changed(path)
+    return MemoryBlob([buffer[:got]], path) if got == size else FileBlob(path, outcome.stamps[0])
+
+
+def find_array(blob: Blob, member: str | None, *, max_header: int) -> Stored:
+    """Parse a blob's header, or that of one member of the archive that it is."""
+    path, size = blob.path, blob.size
+    head = blob.read(0, min(size, HEAD))
+    if head.startswith(MAGICS):
+        return open_member(blob.read, size, member, max_header=max_header, path=path)
+    offset = header_size(head, size=size, max_header=max_header, path=path)
+    if member is not None:
+        raise not_an_archive(member, path)
+    header = parse_header(head[:offset] if offset <= HEAD else blob.read(0, offset), path=path)
+    check_size(header, size, path=path)
+    return Stored(header, offset, ())
+
+
+def _access(path: str) -> Access:
+    cwd = "" if os.path.isabs(path) else os.getcwd()
+    return Access(Listing.of([path], cwd), max_header=0)  # it parses nothing
