@@ -9,13 +9,14 @@ from pathlib import Path
 
 from bench._memory import growth
 from bench._peers import PEERS
-from bench._report import environment, print_memory, print_speed
+from bench._report import environment, print_memory, print_service, print_speed
+from bench._service import serve
 from bench._speed import compare
 from bench._workloads import WORKLOADS
 
 
 def _parser() -> argparse.ArgumentParser:
-    workloads = [*WORKLOADS, "memory"]
+    workloads = [*WORKLOADS, "memory", "service"]
     loaders = sorted({peer.loader for peer in PEERS if peer.module != "npystream"})
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
@@ -49,13 +50,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except ImportError as error:
             parser.error(f"{peer.loader}: {error}; install it, or choose others with --peers")
 
-    results = {**environment(peers), "rounds": options.rounds, "speed": [], "memory": None}
+    results = {**environment(peers), "rounds": options.rounds}
+    results |= {"speed": [], "memory": None, "service": None}
     for workload in chosen:
         results["speed"].append(compare(workload.scaled(options.scale), peers, options.rounds))
         print_speed(results["speed"][-1])
     if "memory" in options.workloads:
         results["memory"] = growth(options.scale, options.rounds)
         print_memory(results["memory"])
+    if "service" in options.workloads:
+        results["service"] = serve(options.scale, options.rounds)
+        print_service(results["service"])
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 

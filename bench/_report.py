@@ -75,3 +75,34 @@ def print_memory(result: dict[str, Any]) -> None:
     for files, peak in zip(result["files"], result["peak_bytes"], strict=True):
         print(f"Peak memory over {files:,} files, paths aside: {peak / 2**20:.1f} MiB")
     print(f"  ten times the data takes {result['ratio']:.2f}x the memory")
+
+
+def print_service(result: dict[str, Any]) -> None:
+    """Print the service's figures, and their goals."""
+    goal, lag, memory = result["goal"], result["lag_p99"], result["memory"]
+    verdict = "met" if lag["streaming"] < goal["lag_seconds"] else "MISSED"
+    print(
+        f"service: p99 lag of a 1 ms ticker\n  idle: {lag['idle'] * 1e3:.2f} ms\n"
+        f"  beside a reader at {result['streaming_gb_per_s']:.2f} GB/s: "
+        f"{lag['streaming'] * 1e3:.2f} ms (goal {goal['lag_seconds'] * 1e3:g} ms: {verdict})"
+    )
+    table = Table("", "npystream", "peer", "", box=box.SIMPLE_HEAD)
+    for key, title in (
+        ("small_median", "4 KiB, median"),
+        ("small_p99", "4 KiB, p99"),
+        ("small_p99_streaming", "4 KiB beside a reader, p99"),
+    ):
+        times = (f"{seconds * 1e6:,.0f} us" for seconds in result[key].values())
+        table.add_row(title, *times, "to_thread(np.load)")
+    rates = (f"{rate:,.0f} /s" for rate in result["loads_per_s"].values())
+    table.add_row(f"128 KiB, {result['concurrent']} at once", *rates, "aiofiles + np.load")
+    Console().print(table)
+    for key, ratio in result["speedup"].items():
+        verdict = "met" if ratio >= goal[key] else "MISSED"
+        print(f"  {key} loads, npystream / peer: {ratio:.2f}x (goal {goal[key]}x: {verdict})")
+    print(f"  growth of peak memory, tasks included, under {memory['budget_bytes'] >> 20} MiB:")
+    for count, payload, growth in zip(
+        memory["requests"], memory["payload_bytes"], memory["peak_growth_bytes"], strict=True
+    ):
+        print(f"    {count:,} loads at once, {payload >> 20} MiB in all: {growth / 2**20:.1f} MiB")
+    print(flush=True)

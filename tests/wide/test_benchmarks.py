@@ -41,6 +41,15 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     memory = results["memory"]
     assert memory["files"] == [64, 640]
     assert memory["ratio"] == memory["peak_bytes"][1] / memory["peak_bytes"][0]
+    service = results["service"]
+    small, rates = service["small_median"], service["loads_per_s"]
+    assert service["speedup"] == {
+        "small": pytest.approx(small["to_thread"] / small["npystream"]),
+        "concurrent": pytest.approx(rates["npystream"] / rates["aiofiles"]),
+    }
+    assert f"{service['speedup']['concurrent']:.2f}x (goal 3.0x" in printed
+    assert f"{service['lag_p99']['streaming'] * 1e3:.2f} ms (goal 5 ms" in printed
+    assert service["memory"]["requests"] == [256, 2560]
     assert results["versions"].keys() == {"python", "npystream", "numpy", "nvidia.dali", "torch"}
     assert str(tmp_path) not in output.read_text()
     assert not list(scratch.glob("npystream-*"))
