@@ -5,8 +5,10 @@ Waking never blocks and never raises, and a wait that is cancelled consumes noth
 
 import asyncio
 import copy
+import functools
 import sys
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -18,6 +20,9 @@ Wake = Callable[[], None]
 
 TURN = 0.0005
 """Seconds after which the caller's loop gets a turn, even though there is nothing to wait for."""
+_THICK = 3
+_LOOK_AGAIN = 0.001
+_thread = threading.local()
 
 
 def _on_asyncio() -> bool:
@@ -27,22 +32,48 @@ def _on_asyncio() -> bool:
         return False
 
 
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
+class _Doorbell:
+    """Wakes the tasks of one asyncio loop, many at a time.
+
+    Each ``call_soon_threadsafe`` is a system call and a hand-over of the GIL. So the bell rings
+    once until it is answered, and while results come thick the loop looks by itself instead.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._due: deque[asyncio.Future[None]] = deque()
+        self._expected = False
+
+    def ring(self, future: asyncio.Future[None]) -> None:
+        self._due.append(future)
+        if not self._expected:
+            try:
+                self._expected = True
+                self.loop.call_soon_threadsafe(self._answer)
+            except BaseException as error:  # Ctrl-C must not silence the bell for good
+                self._expected = False
+                if not isinstance(error, RuntimeError):  # which says that the loop has gone
+                    raise
+
+    def _answer(self) -> None:
+        self._expected = False
+        if len(self._due) >= _THICK:
+            self.loop.call_later(_LOOK_AGAIN, self._answer)
+            self._expected = True
+        while self._due:
+            if not (future := self._due.popleft()).done():
+                future.set_result(None)
 
 
 def task_alarm() -> tuple[Wake, Callable[[], Awaitable[None]]]:
     """Return a function for any thread to call, and one that this task awaits until then."""
     if _on_asyncio():
         loop = asyncio.get_running_loop()
+        bell = getattr(_thread, "bell", None)
+        if bell is None or bell.loop is not loop:
+            bell = _thread.bell = _Doorbell(loop)
         future = loop.create_future()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has gone
-                loop.call_soon_threadsafe(_resolve, future)
-
-        return wake, lambda: future
+        return functools.partial(bell.ring, future), lambda: future
     trio = sys.modules["trio"]
     token, event = trio.lowlevel.current_trio_token(), trio.Event()
 
