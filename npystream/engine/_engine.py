@@ -85,7 +85,7 @@ class Engine:
                 async file; or an async iterable of bytes.
 
         Raises:
-            LimitError: The item is past ``max_header`` or, if not a path, ``max_upload``.
+            LimitError: The item is past ``max_header`` or, if bytes or a stream, ``max_upload``.
         """
         wish = Wish.checked(member=member, field=field, region=region, view=view, dtype=dtype)
         core = await self._started()
@@ -116,7 +116,7 @@ class Engine:
             )
 
     def close(self) -> None:
-        """Stop all readers and loads, end the threads and free the memory that the caller does not hold.
+        """Stop all readers and loads, end the threads, and free what the caller does not hold.
 
         A read that is still under way after a second is left behind with its buffer. Closing
         twice is harmless.

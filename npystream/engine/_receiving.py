@@ -41,6 +41,7 @@ Item = (
 )
 
 _READ = 1 << 20
+_COPY = 256 << 10
 _LARGE_CHUNK = 16 << 10
 _SHORT_HEADER = 1024
 _UNKNOWN = 1 << 62
@@ -102,12 +103,15 @@ class Upload:
                     break
                 await self._add(chunk)
         else:
+            chunks = aiter(item)
             try:
-                async for chunk in item:
+                async for chunk in chunks:
                     await self._add(chunk)
-            except Exception:
-                if isinstance(item, AsyncGenerator):  # or it would be finalized in another task
-                    await item.aclose()
+            except GeneratorExit:  # this coroutine is being collected, and cannot wait
+                raise
+            except BaseException:
+                if isinstance(chunks, AsyncGenerator):  # or it would be finalized in another task
+                    await chunks.aclose()
                 raise
         return self._blob()
 
@@ -118,11 +122,19 @@ class Upload:
                 f"a stream must give bytes, not {type(chunk).__name__}; open files in binary mode"
             )
         view = memoryview(chunk).cast("B")
+        if isinstance(chunk, bytes):
+            await self._append(view, copy=len(view) < _LARGE_CHUNK)
+            return
+        # The stream may reuse its buffer. Copying in steps lets the loop and the limits have a say.
+        for at in range(0, len(view) or 1, _COPY):
+            await self._append(view[at : at + _COPY], copy=True)
+
+    async def _append(self, view: memoryview, *, copy: bool) -> None:
         if self._size < self._end:  # np.load ignores what follows an array, too
-            if isinstance(chunk, bytes) and len(chunk) >= _LARGE_CHUNK:
+            if not copy:
                 self._flush()
                 self._chunks.append(view)
-            else:  # the stream may reuse a mutable buffer
+            else:
                 self._tail += view
             with self._core.scheduler.lock:
                 self._core.ledger.settle(self._account, 0, self._size + len(view))

@@ -25,6 +25,8 @@ Bytes = NDArray[np.uint8]
 _SMALL_FILE = 1 << 20
 _QUICK_COPY = 256 << 10
 """Up to this, copying takes less time than handing the GIL over would."""
+_LONG_RUN = 64 << 10
+_STEP = 1 << 20
 _FIRST = np.zeros(1, np.int64)
 _SMALL_READ = np.array([[0, 0, _SMALL_FILE, 0, 0]], np.int64)
 _thread = threading.local()
@@ -55,13 +57,26 @@ class MemoryBlob:
         return b"".join(self._parts(offset, length))
 
     def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
-        if len(offsets) > 1 and length:
-            whole = self._chunks[0] if len(self._chunks) == 1 else self.read(0, self.size)
-            run = np.dtype((np.void, length))
-            out.view(run)[:] = np.ndarray(self.size - length + 1, run, whole, 0, (1,))[offsets]
+        if len(offsets) == 1 or not 0 < length < _LONG_RUN:
+            for k, offset in enumerate(offsets.tolist()):
+                self._copy(offset, length, out, k * length)
             return
-        at = 0
-        for part in self._parts(int(offsets[0]), length):
+        # Chunk by chunk: joining them would double the item's memory, and hold the GIL meanwhile.
+        run, order = np.dtype((np.void, length)), offsets.argsort(kind="stable")
+        starts, first = offsets[order], 0
+        while first < len(starts):
+            number = bisect.bisect_right(self._ends, int(starts[first]))
+            chunk, end = self._chunks[number], self._ends[number]
+            last = min(int(starts.searchsorted(end - length, "right")), first + _STEP // length)
+            if last > first:
+                runs = np.ndarray(len(chunk) - length + 1, run, chunk, 0, (1,))
+                out.view(run)[order[first:last]] = runs[starts[first:last] - (end - len(chunk))]
+            else:  # this run goes on in the next chunk
+                self._copy(int(starts[first]), length, out, int(order[first]) * length)
+            first = max(last, first + 1)
+
+    def _copy(self, offset: int, length: int, out: Bytes, at: int) -> None:
+        for part in self._parts(offset, length):
             if len(part) <= _QUICK_COPY:
                 out.data[at : at + len(part)] = part
             else:
