@@ -50,7 +50,8 @@ class Core:
         self._lock = threading.Lock()
         self._started: Promise[None] | None = None
         self._closed: Promise[None] = Promise()
-        self._closing = False
+        self.closing: Promise[None] = Promise()
+        """Fails as soon as closing begins, for waits that no lane would end."""
 
     def check(self) -> None:
         """Raise :class:`ClosedError` unless this core can still be used."""
@@ -59,8 +60,8 @@ class Core:
                 "the engine was started before this process was forked, and its threads did not "
                 'come along; make a new Engine and Reader here, or use the "spawn" start method'
             )
-        if self._closing:
-            raise ClosedError("the engine is closed; make a new Engine")
+        if self.closing.done:
+            self.closing.result()
 
     @property
     def running(self) -> bool:
@@ -81,16 +82,20 @@ class Core:
                     name="npystream-scheduler",
                     daemon=True,
                 )
-                thread.start()
-                self.scheduler, self._started, self._closed = scheduler, started, closed
                 _running.add(self)
-                if self._closing:
+                try:
+                    thread.start()
+                except BaseException:  # after Ctrl-C the thread may be running all the same
+                    _running.discard(self)
+                    raise
+                self.scheduler, self._started, self._closed = scheduler, started, closed
+                if self.closing.done:
                     scheduler.end()
             return self._started
 
     def abandon(self) -> None:
         """Begin to close. Safe in a finalizer."""
-        self._closing = True
+        self.closing.fail(ClosedError("the engine is closed; make a new Engine"))
         self.scheduler.end()
 
     def close(self) -> Promise[None] | None:
@@ -101,8 +106,9 @@ class Core:
         return self._closed
 
     def _run(self, scheduler: Scheduler, started: Promise[None], closed: Promise[None]) -> None:
-        with self._lock:  # `start` has published the scheduler
-            pass
+        with self._lock:
+            if self.scheduler is not scheduler:  # `start` was interrupted before publishing it
+                return
         try:
             transport = self._open(scheduler)
         except BaseException as error:
@@ -113,7 +119,8 @@ class Core:
         try:
             _log.debug("engine on %s starts with %s", self.device, self.settings)
             scheduler.serve(started)
-            transport.close()
+            if not transport.close(GRACE):
+                _log.warning("closed with copies still under way; their buffers are set aside")
             _log.debug("engine on %s has closed", self.device)
         finally:
             if self.scheduler is scheduler:
@@ -152,6 +159,7 @@ def _close_all() -> None:
 def _disown_all() -> None:
     for core in _running:
         core.forked = True
+        core.scheduler.lock = threading.RLock()  # its owner may not have come along
     _running.clear()
 
 

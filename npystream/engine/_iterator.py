@@ -1,10 +1,12 @@
 """The caller's side of a pass, which only waits and takes."""
 
+import os
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
 from npystream.engine._lane import Exhausted, Lane
+from npystream.engine._relay import relay
 from npystream.engine._stats import members
 from npystream.engine._waiting import (
     TURN,
@@ -38,7 +40,10 @@ class BatchIterator(Generic[T]):
         count: Callable[[Lane], None],
     ) -> None:
         """``begin`` makes the lane once ``opening`` is done; ``count`` makes the pass count."""
-        self._opening, self._begin, self._check, self._count = opening, begin, check, count
+        self._begin, self._check, self._count = begin, check, count
+        self._opening: Promise[Any] = Promise()  # other passes share `opening`
+        relay(opening, self._opening)
+        self._process = os.getpid()
         self._closed = self._busy = self._delivered = False
         self._turn_due = 0.0
         self._note_stream: Callable[[Any], None] | None = None
@@ -61,6 +66,7 @@ class BatchIterator(Generic[T]):
                 await checkpoint()
                 self._turn_due = perf_counter() + TURN
             if self._lane is None:
+                self._check_process()
                 await self._opening.wait()
             while (batch := self._take(None)) is None:
                 wake, sleep = task_alarm()
@@ -100,6 +106,7 @@ class BatchIterator(Generic[T]):
     def close(self) -> None:
         """Stop the pass now, instead of when the iterator is dropped."""
         self._closed = True
+        self._opening.fail(_closed())
         if self._lane is not None:
             self._lane.close(_closed())
 
@@ -112,16 +119,24 @@ class BatchIterator(Generic[T]):
         if lane is not None and not lane.drained.done:
             lane.abandon(_closed())
 
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise ClosedError(
+                "this pass was begun before the process was forked, and its threads did not come "
+                "along; iterate over the reader again"
+            )
+
     def _start(self) -> Lane:
+        self._check_process()
+        self._opening.result()
         if self._closed:
             raise _closed()
-        self._opening.result()
         self._check()
         self._lane = lane = self._begin()
-        allocator = lane.transport.blocks.allocator
-        if isinstance(allocator, DeviceAllocator):
-            self._note_stream = allocator.note_current_stream
         try:
+            allocator = lane.transport.blocks.allocator
+            if isinstance(allocator, DeviceAllocator):
+                self._note_stream = allocator.note_current_stream
             self._check()  # another thread may have closed it before it had this lane
             lane.start()
         except BaseException as error:

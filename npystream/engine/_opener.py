@@ -1,16 +1,20 @@
 """The slow part of starting a reader: device, engine, listing and first sample."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from npystream.engine._catalog import Catalog, Sources
 from npystream.engine._engine import Engine, default_engine
 from npystream.engine._planner import Planner
+from npystream.engine._relay import relay
 from npystream.engine._sampling import Sampling
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError, Error
 from npystream.memory._devices import DeviceChoice, gpu_count
+
+T = TypeVar("T")
 
 
 class Opened(NamedTuple):
@@ -42,7 +46,7 @@ class Opener:
         self._catalog: Catalog | None = None
         self._opening: Promise[Opened] | None = None
         self._process = os.getpid()
-        self._closed = False
+        self._closing: Promise[None] = Promise()
 
     def device(self) -> str:
         """Work out the device, which may start CUDA."""
@@ -81,7 +85,7 @@ class Opener:
 
     def check(self) -> None:
         """Raise :class:`ClosedError` if the reader or its engine can no longer be used."""
-        if self._closed:
+        if self._closing.done:
             raise _closed()
         if self._engine is not None:
             self._engine._core.check()
@@ -97,16 +101,23 @@ class Opener:
             or (opening.done and opening.result().engine._core.scheduler.ended)
         ):
             self._process = os.getpid()
-            opening = self._opening = Promise.in_thread(self._prepare, "npystream-open")
+            opening = self._opening = self.in_thread(self._prepare, "npystream-open")
         return opening
+
+    def in_thread(self, function: Callable[[], T], name: str) -> Promise[T]:
+        """Run slow ``function`` on a thread. Closing the reader or its engine ends the wait."""
+        promise = Promise.in_thread(function, name)
+        relay(self._closing, promise)
+        if self._engine is not None:
+            relay(self._engine._core.closing, promise)
+        return promise
 
     def close(self) -> ClosedError:
         """Refuse further use, and return the error for those who are waiting."""
-        self._closed = True
-        if (opening := self._opening) is not None:
-            opening.fail(_closed())
-            if opening.done and opening.error is None and (planner := opening.result().planner):
-                planner.cache.clear()
+        self._closing.fail(_closed())
+        opening = self._opening if self._process == os.getpid() else None
+        if opening and opening.done and not opening.error and (planner := opening.result().planner):
+            planner.cache.clear()
         return _closed()
 
     def _prepare(self) -> Opened:

@@ -24,7 +24,6 @@ from npystream.engine._scheduler import GRACE
 from npystream.engine._sources import Source, WhereArgument
 from npystream.engine._state import State
 from npystream.engine._stats import ReaderStats, Tally
-from npystream.engine._waiting import Promise
 from npystream.memory._batch import Batch
 
 T = TypeVar("T")
@@ -214,7 +213,7 @@ class Reader(Generic[T]):
         # A sampler is the caller's code, which may be slow.
         drawn = None
         if self._sampling.sampler is not None:
-            drawn = Promise.in_thread(schedule, "npystream-sampler")
+            drawn = self._opener.in_thread(schedule, "npystream-sampler")
 
         def begin() -> Lane:
             return self._begin(opening.result(), drawn.result() if drawn else schedule(), epoch)

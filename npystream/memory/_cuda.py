@@ -83,11 +83,11 @@ class Gpu:
             self._events.append(event)
 
     def close(self) -> None:
-        """Destroy the spare events."""
+        """Destroy the spare events, as many as CUDA allows."""
         self._closed = True
         events, self._events = self._events, []
-        with self.calls("destroy its events") as runtime:
-            for event in events:
+        for event in events:
+            with suppress(DeviceError), self.calls("destroy its events") as runtime:
                 runtime.eventDestroy(event)
 
 

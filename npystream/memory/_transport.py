@@ -46,8 +46,11 @@ class Transport(Protocol):
     def unused(self) -> tuple[int, int]:
         """Return the bytes kept for reuse, on the host and on the device."""
 
-    def close(self) -> None:
-        """Wait for the bytes under way, then free all memory that is not leased."""
+    def close(self, patience: float) -> bool:
+        """Free all memory that is not leased, once the bytes under way have arrived.
+
+        Return ``False`` if they have not after ``patience`` seconds; the freeing then comes later.
+        """
 
 
 class HostTransport:
@@ -65,8 +68,9 @@ class HostTransport:
     def unused(self) -> tuple[int, int]:
         return self.blocks.unused, 0
 
-    def close(self) -> None:
+    def close(self, patience: float) -> bool:
         self.blocks.close()
+        return True
 
 
 class _Copy(NamedTuple):
@@ -101,6 +105,7 @@ class PinnedTransport:
         self._copies: SimpleQueue[_Copy | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
+        self._drained = threading.Event()
         with gpu.calls("create the copy stream") as runtime:
             self._stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
         self._thread = threading.Thread(target=self._watch, name="npystream-copies", daemon=True)
@@ -134,14 +139,13 @@ class PinnedTransport:
     def unused(self) -> tuple[int, int]:
         return self._slots.unused + self.scratch.unused, self.blocks.unused
 
-    def close(self) -> None:
+    def close(self, patience: float) -> bool:
         with self._lock:
             self._closed = True
             self._copies.put(None)
-        self._thread.join()
-        for pool in (self.blocks, self._slots, self.scratch):
-            pool.close()
-        self._destroy_stream()
+        if drained := self._drained.wait(patience):
+            self._thread.join()
+        return drained
 
     def _queue(
         self, slot: Lease, starts: list[int], spans: Sequence[Span], leases: list[Lease]
@@ -161,9 +165,13 @@ class PinnedTransport:
         while True:
             try:
                 if not self._finish(self._copies.get()):
-                    return
+                    break
             except BaseException as error:  # no waiter may be left behind
                 self._on_failure(error)
+        self._drained.set()
+        for pool in (self.blocks, self._slots, self.scratch):
+            pool.close()
+        self._destroy_stream()
 
     def _finish(self, copy: _Copy | None) -> bool:
         if copy is None:
@@ -197,7 +205,7 @@ class PinnedTransport:
     def _destroy_stream(self) -> None:
         with suppress(DeviceError), self._gpu.calls("destroy the copy stream") as runtime:
             runtime.streamDestroy(self._stream)
-            self._gpu.close()
+        self._gpu.close()
 
 
 def _host(lease: Lease) -> Bytes:
