@@ -75,6 +75,7 @@ class Loader:
         self._large: set[_Errand] = set()
         self._uncollected: set[_Errand] = set()
         self._new_first = True
+        self._held_back = False
         self._scheduler.add(self)
         core.loaders[key] = self
 
@@ -83,7 +84,6 @@ class Loader:
         self._scheduler.check()
         self._present.add(errand)
         self._new.append(errand)
-        self._ledger.waits += not self._may_begin()
         self._scheduler.ring()
 
     def ready(self) -> bool:
@@ -95,6 +95,8 @@ class Loader:
         self._new_first = not self._new_first
         if self._may_begin() and (self._new_first or not (self._ranges or self._may_unpark())):
             errand = self._new.popleft()
+            self._ledger.waits += self._held_back
+            self._held_back = False
             self._ledger.queue_wait += perf_counter() - errand.asked
             return functools.partial(self._begin, errand)
         if self._ranges:
@@ -143,7 +145,10 @@ class Loader:
         self._ranges = others
 
     def _may_begin(self) -> bool:
-        return bool(self._new) and (not self._uncollected or self._ledger.fits(_ANYTHING))
+        if self._new and self._uncollected and not self._ledger.fits(_ANYTHING):
+            self._held_back = True
+            return False
+        return bool(self._new)
 
     def _may_unpark(self) -> bool:
         return bool(self._parked) and (not self._large or self._ledger.fits(self._parked[0].cost))
@@ -174,7 +179,7 @@ class Loader:
                 return
             if large:
                 self._parked.append(errand)
-                self._ledger.waits += not self._may_unpark()
+                self._ledger.waits += not self._ledger.fits(errand.cost)
                 return
             self._charge(errand)
         self._launch(errand)

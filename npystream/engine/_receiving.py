@@ -41,6 +41,7 @@ Item = (
 )
 
 _READ = 1 << 20
+_FIRST_READ = 64 << 10
 _COPY = 256 << 10
 _LARGE_CHUNK = 16 << 10
 _SHORT_HEADER = 1024
@@ -99,7 +100,8 @@ class Upload:
         item = self._item
         if _is_file(item):
             while self._size < self._end:
-                if not (chunk := await item.read(min(self._end - self._size, _READ))):
+                most = _READ if self._size else _FIRST_READ  # the header may yet refuse it
+                if not (chunk := await item.read(min(self._end - self._size, most))):
                     break
                 await self._add(chunk)
         else:
