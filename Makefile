@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 FUZZ_SECONDS ?= 60
+SOAK_SECONDS ?= 600
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
@@ -13,7 +14,7 @@ CUDA_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,cuda13)
 SIMULATED_CUPY := cupy-cuda13x==14.2.*
 TEST_CUPY := $(if $(CUDA),$(CUDA_EXTRA),$(if $(filter Linux,$(shell uname -s)),simulated))
 
-.PHONY: help demo test test-wide test-all fuzz lint build native gpu-check
+.PHONY: help demo test test-wide test-all soak fuzz lint build native gpu-check
 .NOTPARALLEL:
 
 help:
@@ -21,6 +22,7 @@ help:
 	@echo "make test               run the tests, with CUDA simulated where there is no GPU"
 	@echo "make test-wide          run the tests of installation and of the heavy partners"
 	@echo "make test-all           run both"
+	@echo "make soak               run the long tests, streaming for SOAK_SECONDS"
 	@echo "make fuzz               fuzz the .npy and .npz parsers, for FUZZ_SECONDS each"
 	@echo "make lint               run ruff, mypy and import-linter"
 	@echo "make build              rebuild the C read loop in place"
@@ -30,12 +32,15 @@ demo: $(VENV)/.has-package $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test $(TEST_CUPY:%=$(VENV)/.has-%) native
-	$(BIN)/python -m pytest tests --ignore=tests/wide $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests --ignore=tests/wide --ignore=tests/soak $(PYTEST_ARGS)
 
 test-wide: $(VENV)/.has-test-all $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests/wide $(PYTEST_ARGS)
 
 test-all: test test-wide
+
+soak: $(VENV)/.has-test native
+	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/python -m pytest tests/soak -raP $(PYTEST_ARGS)
 
 # Inputs worth keeping, and any that fail, are left in build/fuzz.
 fuzz: $(VENV)/.has-package $(VENV)/.has-atheris
