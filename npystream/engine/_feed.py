@@ -12,11 +12,13 @@ from npystream.dtypes._cast import target_for
 from npystream.dtypes._enums import storage_of
 from npystream.dtypes._names import describe
 from npystream.dtypes._resolve import resolve
+from npystream.engine._core import Core
 from npystream.engine._engine import Engine, default_engine
 from npystream.engine._load import Wish
 from npystream.engine._loader import run_errand
 from npystream.engine._options import byte_size, whole_number
 from npystream.engine._receiving import Item, Upload, content_of
+from npystream.engine._relay import relay
 from npystream.engine._selection import Selection
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError, InvalidDTypeError, MismatchError
@@ -101,10 +103,10 @@ class Feed:
         with ExitStack() as stack:
             if content is None:
                 # Wait for room, but do not hold it: the stream may stall.
-                await self._enter()
+                await self._enter(core)
                 self._release(1)
                 content = await stack.enter_context(Upload(core, item, self._wish)).receive()
-            await self._enter()
+            await self._enter(core)
             try:
                 sample = await run_errand(core, content, self._wish, to_host=True)
                 with self._lock:
@@ -138,7 +140,7 @@ class Feed:
                 "send an array of that shape"
             )
 
-    async def _enter(self) -> None:
+    async def _enter(self, core: Core) -> None:
         """Take a place, first come first served."""
         with self._lock:
             self._check_open()
@@ -148,7 +150,9 @@ class Feed:
             turn: Promise[None] = Promise()
             self._line.append(turn)
         try:
+            relay(core.closing, turn)
             await turn.wait()
+            turn.result()
         except BaseException:
             with self._lock:
                 if turn in self._line:
@@ -156,7 +160,6 @@ class Feed:
                 else:  # the place came as the caller left
                     self._release(1)
             raise
-        turn.result()
 
     def _release(self, places: int) -> None:
         with self._lock:

@@ -207,8 +207,10 @@ static void read_run(reader *r, const ns_row *rows, size_t count, const ns_row *
         if (rows->fd < 0 && close(fd) < 0 && errno != EINTR && error == 0)
             error = errno;
     }
-    for (size_t i = 0; error != 0 && i < count; i++)
-        got[i] = -error;
+    for (size_t i = 0; error != 0 && i < count; i++) {
+        if (fd < 0 || got[i] >= 0) /* a failed read keeps its own cause */
+            got[i] = -error;
+    }
     if (stamp != NULL && (error != 0 || read_failed))
         *stamp = (ns_stamp){0, 0, 0};
 }

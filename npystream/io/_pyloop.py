@@ -151,7 +151,8 @@ def _read_run(
             close_error = _close(fd)
             error = error or close_error
     if error:
-        got = [-error] * len(run)
+        # A failed read keeps its own cause.
+        got = [n if n < 0 else -error for n in got] + [-error] * (len(run) - len(got))
     return got, bytes_read, stamp if min(got) >= 0 else _NO_STAMP
 
 

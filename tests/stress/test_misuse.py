@@ -115,7 +115,6 @@ def test_plain_for_works_inside_a_running_loop(rig, run):
     run(main)
 
 
-@pytest.mark.xfail(reason="only a pass tells a feed that its engine has closed")
 async def test_closing_the_engine_wakes_a_producer_though_no_pass_has_begun(tmp_path):
     """Misuse: close while a put waits for room in a feed that nobody reads yet."""
     samples, engine = Samples(tmp_path, 1, 1024), ns.Engine(device="cpu")

@@ -82,7 +82,6 @@ def test_the_first_files_error_survives_a_second_and_a_failed_close(rig, run, fe
     assert (type(error), error.filename) == (OSError, samples.paths[1])
 
 
-@pytest.mark.xfail(reason="the read loop reports a failed close in place of the failed read")
 def test_a_failed_close_does_not_hide_why_the_read_failed(tmp_path):
     """Compound failure: the read's own error code is the one that surfaces."""
     with Rig("cpu", tmp_path) as rig:
