@@ -37,7 +37,7 @@ SOURCE = (
 )
 SIGNATURES = {
     "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
-    "max_header='1MiB', max_upload='1GiB')",
+    "transport='auto', direct=False, mmap=False, max_header='1MiB', max_upload='1GiB')",
     "Feed": "(*, shape, dtype, capacity='256MiB', max_wait=0.005)",
     "load": "(item, *, device='auto', member=None, field=None, region=None, view=None, dtype=None)",
     "Files": f"(where, *, {SOURCE})",

@@ -16,6 +16,7 @@ from npystream.engine._request import Group, Request
 from npystream.engine._row_column import RowColumn
 from npystream.io._access import Access, Ints
 from npystream.io._descriptors import KeptFiles, spare_descriptors
+from npystream.io._route import Route
 from npystream.memory._pool import Bytes, Pool
 
 _CACHED_GATHERS = 256
@@ -27,7 +28,8 @@ _ROW_BYTES = 128
 class Cohort:
     """Fills pieces from files. Its methods run on many workers at once."""
 
-    def __init__(self, columns: dict[int, Column], settings: Settings) -> None:
+    def __init__(self, columns: dict[int, Column], settings: Settings, route: Route) -> None:
+        self._route = route
         self._columns = columns
         first = next(iter(columns.values()))
         self._listing, self._rows = first.listing, isinstance(first, RowColumn)
@@ -93,7 +95,7 @@ class Cohort:
         if self._rows or (self.surveys and self._archived):
             table = request.kept if self._rows else request.surveyed
             kept = table.get(self) or table.setdefault(self, KeptFiles(self._listing))
-        return Access(self._listing, max_header=self._max_header, kept=kept)
+        return Access(self._listing, max_header=self._max_header, kept=kept, route=self._route)
 
     def _locate(
         self, request: Request, positions: Ints, access: Access
@@ -138,7 +140,7 @@ class Cohort:
 
 
 def cohorts_of(
-    columns: Sequence[Column | ArrayColumn], settings: Settings
+    columns: Sequence[Column | ArrayColumn], settings: Settings, route: Route
 ) -> list[tuple[list[int], Cohort | ArrayColumn]]:
     """Sort columns into cohorts, each with its columns' numbers."""
     together: dict[object, dict[int, Column]] = {}
@@ -149,7 +151,7 @@ def cohorts_of(
         else:
             key = (type(column), column.listing.blob) if len(columns) > 1 else None
             together.setdefault(key, {})[number] = column
-    return [*((list(some), Cohort(some, settings)) for some in together.values()), *arrays]
+    return [*((list(some), Cohort(some, settings, route)) for some in together.values()), *arrays]
 
 
 def _guessed(guess: Guess, positions: Ints) -> Group:

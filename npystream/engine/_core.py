@@ -28,8 +28,13 @@ class Settings:
 
     device: DeviceChoice
     threads: int
+    elastic: bool
+    """Whether the caller left the number of threads to the engine."""
     host_memory: int
     device_memory: int
+    transport: str
+    direct: bool
+    mmap: bool
     max_header: int
     max_upload: int
 

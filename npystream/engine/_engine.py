@@ -2,12 +2,12 @@
 
 import os
 import weakref
-from typing import Self, final
+from typing import Literal, Self, final
 
 from npystream.engine._core import Core, Settings
 from npystream.engine._load import Wish
 from npystream.engine._loader import run_errand
-from npystream.engine._options import byte_size, whole_number
+from npystream.engine._options import byte_size, flag, one_of, whole_number
 from npystream.engine._receiving import Item, Upload, content_of
 from npystream.engine._stats import EngineStats
 from npystream.engine._waiting import Promise
@@ -33,6 +33,10 @@ class Engine:
         threads: How many workers read at once. By default one per core, from 2 to 16.
         host_memory: The cap on payload in flight in host memory, pinned memory included.
         device_memory: The cap on payload in flight on the GPU.
+        transport: How bytes reach a GPU: ``"pinned"`` buffers, ``"kvikio"``, or ``"auto"`` for
+            KvikIO only where there is evidence of GPUDirect Storage.
+        direct: Whether to bypass the page cache, where the file system allows it.
+        mmap: Whether to gather from mappings. Only for files that nothing changes meanwhile.
         max_header: The longest ``.npy`` header that is parsed.
         max_upload: The largest item of bytes or stream, and the most that one may inflate to.
     """
@@ -44,9 +48,15 @@ class Engine:
         threads: int | None = None,
         host_memory: int | str = "1GiB",
         device_memory: int | str = "2GiB",
+        transport: Literal["auto", "pinned", "kvikio"] = "auto",
+        direct: bool = False,
+        mmap: bool = False,
         max_header: int | str = "1MiB",
         max_upload: int | str = "1GiB",
     ) -> None:
+        if flag("direct", direct) and flag("mmap", mmap):
+            raise ValueError("direct bypasses the page cache and mmap reads from it; choose one")
+        elastic = threads is None
         if threads is None:
             threads = min(max(_cores(), 2), _MOST_THREADS)
         settings = Settings(
@@ -54,6 +64,10 @@ class Engine:
             threads=whole_number("threads", threads, minimum=1),
             host_memory=byte_size("host_memory", host_memory),
             device_memory=byte_size("device_memory", device_memory),
+            elastic=elastic,
+            transport=one_of("transport", transport, ("auto", "pinned", "kvikio")),
+            direct=bool(direct),
+            mmap=flag("mmap", mmap),
             max_header=byte_size("max_header", max_header),
             max_upload=byte_size("max_upload", max_upload),
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npystream._trace import traced
 from npystream.engine._request import Group, Request
 from npystream.engine._runs import c_strides
 from npystream.errors import Error
@@ -94,6 +95,7 @@ class Workshop:
     doubts: set[int]
     """Positions that hold garbage, so that complaints about them mean nothing."""
 
+    @traced("finish")
     def do(self, chore: Chore) -> None:
         """Complete one part. Failures go to the request."""
         group, raw = chore.part.group, np.asarray(self.buffers[chore.buffer])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npystream._trace import traced
 from npystream.engine._finish import Chore, Part, Workshop, chore_for
 from npystream.engine._request import Request
 from npystream.io._access import Access, Buffer, Ints
@@ -55,11 +56,7 @@ class Gather:
         if self.scratch_size:
             buffers.append(np.asarray(scratch.acquire(self.scratch_size)))
         outcome = access.read(files, self._rows, buffers, stat=self._stat)
-        doubts = self._shortfalls(request, access, files, outcome) if outcome.incomplete else set()
-        if marks != self._marks:
-            doubts |= self._mismatches(marks)
-        if self._stat:
-            doubts |= self._changes(outcome)
+        doubts = self._prove(request, access, files, outcome, marks)
         if not (doubts or self._chores):
             return doubts
 
@@ -75,6 +72,18 @@ class Gather:
         for chore in self._chores:
             workshop.do(chore)
         return doubts and {position for position in doubts if position not in request.errors}
+
+    @traced("parse")
+    def _prove(
+        self, request: Request, access: Access, files: Ints, outcome: Outcome, marks: bytearray
+    ) -> set[int]:
+        """Return the positions whose reads failed, or whose files are not what was thought."""
+        doubts = self._shortfalls(request, access, files, outcome) if outcome.incomplete else set()
+        if marks != self._marks:
+            doubts |= self._mismatches(marks)
+        if self._stat:
+            doubts |= self._changes(outcome)
+        return doubts
 
     def _tables(self, part: Part) -> list[tuple[Ints, Ints]]:
         """Return the rows for a part, each table with the positions that own its rows."""

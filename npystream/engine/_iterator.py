@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
+from npystream._trace import note
 from npystream.engine._lane import Exhausted, Lane
 from npystream.engine._relay import relay
 from npystream.engine._stats import members
@@ -169,6 +170,7 @@ class BatchIterator(Generic[T]):
         assert self._lane is not None
         now = perf_counter()
         self._lane.tally.consumer_wait += now - began
+        note("wait", began, now)
         return now
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream._trace import traced
 from npystream.engine._budget import Account
 from npystream.engine._plan import Piece, Plan, mending
 from npystream.engine._request import Request, without_frames
@@ -74,6 +75,7 @@ class Job:
         self._valid: NDArray[np.bool_] | None = None
         self._surveyed_bytes = 0
 
+    @traced("schedule")
     def begin(self, choose: Callable[[], Request]) -> None:
         """Choose the samples and plan them; then launch, if there is memory for that."""
         try:
@@ -103,6 +105,7 @@ class Job:
             owner.offer(self, others)
         self.run(first, self._surveyed_bytes)
 
+    @traced("schedule")
     def run(self, piece: Piece, bytes_read: int = 0) -> None:
         """Read one piece. Its copy, if there is one, may end after this returns."""
         owner, request, plan = self._owner, self._request, self.plan

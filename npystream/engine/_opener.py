@@ -12,6 +12,7 @@ from npystream.engine._relay import relay
 from npystream.engine._sampling import Sampling
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError, Error
+from npystream.io._route import Route
 from npystream.memory._devices import DeviceChoice, gpu_count
 
 T = TypeVar("T")
@@ -40,13 +41,18 @@ class Opener:
     ) -> None:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"engine must be an npystream.Engine, not {engine!r}")
-        self.transport = "none"
+        self._mover, self._route = "none", Route()
         self._sources, self._sampling, self._masks = sources, sampling, masks
         self._device, self._engine = DeviceChoice.parse(device), engine
         self._catalog: Catalog | None = None
         self._opening: Promise[Opened] | None = None
         self._process = os.getpid()
         self._closing: Promise[None] = Promise()
+
+    @property
+    def transport(self) -> str:
+        """The way that the reader's bytes have taken."""
+        return self._route.describe(self._mover)
 
     def device(self) -> str:
         """Work out the device, which may start CUDA."""
@@ -126,7 +132,8 @@ class Opener:
         started = engine._core.start()
         planner = None if self._sources is None else self._plan(engine)
         started.result()
-        self.transport = engine._core.transport.name
+        self._mover = engine._core.transport.name
+        self._route = planner.route if planner else self._route
         return Opened(engine, planner, self.catalog().length if planner else 0)
 
     def _plan(self, engine: Engine) -> Planner:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import SupportsIndex, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 _UNITS = {
@@ -45,3 +47,10 @@ def one_of(name: str, value: object, choices: Sequence[T]) -> T:
         if isinstance(value, str) and value == choice:
             return choice
     raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def flag(name: str, value: object) -> bool:
+    """Return ``value`` if it is true or false itself."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

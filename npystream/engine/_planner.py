@@ -27,6 +27,7 @@ from npystream.engine._plan import (
 )
 from npystream.engine._request import Request
 from npystream.engine._row_column import RowColumn
+from npystream.io._route import Route
 from npystream.memory._batch import Origin, lend_batches
 from npystream.memory._pool import Bytes, Lease, Pool, block_size
 
@@ -46,7 +47,8 @@ class Planner:
             for number, column in enumerate(columns)
             if masks or column.shaping.ragged == "pad"
         }
-        self._cohorts = cohorts_of(columns, settings)
+        self.route = Route(settings.direct, settings.mmap)
+        self._cohorts = cohorts_of(columns, settings, self.route)
         self._surveyed = [c for _, c in self._cohorts if isinstance(c, Cohort) and c.surveys]
         self.ragged = any(column.shaping.ragged != "error" for column in columns)
         needs = {

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from npystream.engine._options import one_of, whole_number
+from npystream.engine._options import flag, one_of, whole_number
 from npystream.engine._order import Last, Order, Permutation, Schedule
 from npystream.errors import MismatchError
 from npystream.io._access import Ints
@@ -27,10 +27,8 @@ class Sampling:
         shard: object,
         last: Last | None,
     ) -> None:
-        if not isinstance(shuffle, bool | np.bool_):
-            raise TypeError(f"shuffle must be True or False, not {shuffle!r}")
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
-        self.shuffle = bool(shuffle)
+        self.shuffle = flag("shuffle", shuffle)
         self.seed = whole_number("seed", seed, minimum=0)
         self.shard = _shard(shard)
         self.sampler = sampler

@@ -8,11 +8,13 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream._trace import traced
 from npystream.errors import FormatError
 from npystream.io import _table
 from npystream.io._archive import Archive
 from npystream.io._descriptors import KeptFiles, open_file
 from npystream.io._listing import Listing
+from npystream.io._route import Route
 from npystream.io._stored import Read
 
 Ints = NDArray[np.int64]
@@ -42,7 +44,15 @@ def changed(path: str) -> FormatError:
 class Access:
     """Runs read tables over one listing, and counts their bytes. For one thread at a time."""
 
-    def __init__(self, listing: Listing, *, max_header: int, kept: KeptFiles | None = None) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        *,
+        max_header: int,
+        kept: KeptFiles | None = None,
+        route: Route | None = None,
+    ) -> None:
+        self.route = route or Route()
         self._kept = kept
         self.listing = listing
         self.max_header = max_header
@@ -50,6 +60,7 @@ class Access:
         self._held: dict[int, int] = {}
         self._archives: dict[int, tuple[list[int], Archive]] = {}
 
+    @traced("read")
     def read(
         self, files: Ints, rows: Ints, buffers: Sequence[Buffer], *, stat: bool = False
     ) -> _table.Outcome:

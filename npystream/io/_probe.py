@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from npystream._trace import traced
 from npystream.errors import Error, MismatchError
 from npystream.io import _table
 from npystream.io._access import Access, Ints
@@ -28,6 +29,7 @@ class Probe:
     errors: dict[int, Exception] = field(default_factory=dict)
 
 
+@traced("parse")
 def probe(access: Access, files: Ints, member: str | None = None) -> Probe:
     """Read the headers of ``files``: of the array ``member``, or the only one, in an archive.
 

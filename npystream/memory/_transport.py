@@ -6,6 +6,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
+from npystream._trace import traced
 from npystream.errors import DeviceError
 from npystream.memory._cuda import DeviceAllocator, Gpu, PinnedAllocator
 from npystream.memory._host import HostAllocator
@@ -187,6 +188,7 @@ class PinnedTransport:
         copy.done(failure)
         return True
 
+    @traced("copy")
     def _await_copy(self, event: int) -> None:
         with self._gpu.calls("finish copying a batch") as runtime:
             try:
