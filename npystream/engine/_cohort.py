@@ -45,8 +45,7 @@ class Cohort:
         marks = [mark for c in columns.values() if c.guess for _, mark in c.guess.stored.marks]
         table = sum(map(len, marks)) + _ROW_BYTES * (len(marks) + sum(len(r.runs) for r in recipes))
         most = PIECE_ROWS if self._rows else PIECE_FILES
-        # Rows need a new table for every piece, which takes twice the bytes to pay for.
-        self.piece_length = piece_length(max(self.sample_bytes, table) >> self._rows, most)
+        self.piece_length = piece_length(max(self.sample_bytes, table), most)
         ragged = any(column.shaping.ragged != "error" for column in columns.values())
         self.divides = len(columns) == 1 and self.sample_bytes > LARGE_SAMPLE and not ragged
         """Whether single samples are cut into pieces."""

@@ -10,13 +10,13 @@ from npystream.io._access import Ints
 from npystream.memory._batch import Cut
 from npystream.memory._pool import ALIGNMENT
 
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 8 << 20
 """A piece is what one worker does at a go: long enough to hide Python, short enough to share."""
-PIECE_FILES = 512
+PIECE_FILES = 1024
 PIECE_ROWS = 8192
 MEND = -1
 """In place of a cohort: the piece writes ``fill`` over a bad sample."""
-LARGE_SAMPLE = 4 * PIECE_BYTES
+LARGE_SAMPLE = 2 * PIECE_BYTES
 """Samples beyond this size are themselves cut up, where their layout allows."""
 
 
@@ -115,7 +115,7 @@ def cut(
 def subdivide(piece: Piece, itemsize: int) -> list[Piece]:
     """Cut a piece that is one large sample, between its items."""
     ((column, start, stop),) = piece.ranges
-    step = max(2 * PIECE_BYTES // itemsize, 1) * itemsize
+    step = max(PIECE_BYTES // itemsize, 1) * itemsize
     return [
         piece._replace(ranges=((column, at, min(at + step, stop)),), partial=True)
         for at in range(start, stop, step)

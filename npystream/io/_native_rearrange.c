@@ -11,6 +11,7 @@
 #include <immintrin.h>
 #endif
 
+#define CACHE_LINE 64
 #define KERNEL static inline __attribute__((always_inline)) void
 
 static ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b)
@@ -212,17 +213,34 @@ KERNEL copy_tile(char *dst, const char *src, ns_axis outer, ns_axis inner, ptrdi
         copy_plainly(dst, src, outer, inner, size);
 }
 
-/* Copy a plane in square tiles of `side` items. */
+/* Ask the cache for `count` runs of `bytes` each. */
+KERNEL fetch_runs(const char *first, ptrdiff_t step, ptrdiff_t count, ptrdiff_t bytes)
+{
+    for (ptrdiff_t i = 0; i < count; i++) {
+        for (ptrdiff_t at = 0; at < bytes; at += CACHE_LINE)
+            __builtin_prefetch(first + i * step + at, 0, 2);
+    }
+}
+
+/* Copy a plane in square tiles of `side` items. A tile touches a few lines of many rows, which the
+ * CPU does not foresee, so each one fetches the tile below it. */
 KERNEL copy_plane(char *dst, const char *src, ns_axis outer, ns_axis inner, ptrdiff_t side,
                   ptrdiff_t size)
 {
     ns_axis rows = outer, columns = inner;
+    int transposes = outer.src_step == size && inner.dst_step == size;
     for (ptrdiff_t i = 0; i < outer.length; i += side) {
         rows.length = smaller(side, outer.length - i);
         for (ptrdiff_t j = 0; j < inner.length; j += side) {
             columns.length = smaller(side, inner.length - j);
-            copy_tile(dst + i * outer.dst_step + j * inner.dst_step,
-                      src + i * outer.src_step + j * inner.src_step, rows, columns, size);
+            char *to = dst + i * outer.dst_step + j * inner.dst_step;
+            const char *from = src + i * outer.src_step + j * inner.src_step;
+            ptrdiff_t below = smaller(side, outer.length - i - rows.length);
+            if (transposes && below > 0) {
+                fetch_runs(from + side * size, inner.src_step, columns.length, below * size);
+                fetch_runs(to + side * outer.dst_step, outer.dst_step, below, columns.length * size);
+            }
+            copy_tile(to, from, rows, columns, size);
         }
     }
 }
