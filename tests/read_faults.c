@@ -16,7 +16,9 @@
 long open_error, read_error, fstat_error, close_error;
 long read_limit; /* the most bytes that one read returns */
 long wall;       /* a read stops here; one that begins here gives read_error, or else zero */
-long opens, reads, fstats, closes;
+long nowait_error; /* for reads that must not wait: EAGAIN makes the file cold */
+long direct_error; /* for reads past the page cache */
+long opens, reads, fstats, closes, hints;
 
 static int faulty_fd = -1;
 
@@ -64,6 +66,8 @@ ssize_t preadv64(int fd, const struct iovec *spans, int count, off64_t offset)
     if (fd != faulty_fd)
         return REAL(preadv64)(fd, spans, count, offset);
     reads++;
+    if (fcntl(fd, F_GETFL) & O_DIRECT && strikes(direct_error, reads))
+        return -1;
     if (offset >= wall && strikes(read_error, reads))
         return -1;
     size_t left = read_limit ? (size_t)read_limit : (size_t)-1;
@@ -81,6 +85,21 @@ ssize_t preadv64(int fd, const struct iovec *spans, int count, off64_t offset)
 ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset)
 {
     return preadv64(fd, &(struct iovec){buffer, size}, 1, offset);
+}
+
+ssize_t preadv64v2(int fd, const struct iovec *spans, int count, off64_t offset, int flags)
+{
+    if (fd != faulty_fd)
+        return REAL(preadv64v2)(fd, spans, count, offset, flags);
+    if (flags & RWF_NOWAIT && strikes(nowait_error, 1))
+        return -1;
+    return preadv64(fd, spans, count, offset);
+}
+
+int posix_fadvise64(int fd, off64_t offset, off64_t length, int advice)
+{
+    hints += fd == faulty_fd;
+    return REAL(posix_fadvise64)(fd, offset, length, advice);
 }
 
 int fstat64(int fd, struct stat64 *status)

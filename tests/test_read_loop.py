@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import platform
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 from npystream.io import _table
+from npystream.io._pyways import BUFFERED, DIRECT, MAPPED
 from npystream.io._table import LENGTH, read_table
 
 GUARD = 0xA5
@@ -81,7 +83,8 @@ def random_rows(rng, file_count):
     return rows, ends
 
 
-def test_both_loops_give_the_files_bytes_and_touch_nothing_else(tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", [BUFFERED, MAPPED, DIRECT])
+def test_both_loops_give_the_files_bytes_and_touch_nothing_else(tmp_path, monkeypatch, way):
     assert _table.NATIVE, "the C extension is not built"
     rng = np.random.default_rng(1)
     contents = [rng.bytes(size) for size in (0, 1, 127, *rng.integers(9000, size=17))]
@@ -90,7 +93,7 @@ def test_both_loops_give_the_files_bytes_and_touch_nothing_else(tmp_path, monkey
     for path, content in zip(paths, contents, strict=False):
         path.write_bytes(content)
 
-    for _ in range(150):
+    for _ in range(15 if way == DIRECT else 100):
         rows, ends = random_rows(rng, len(paths))
         expected, got = [guarded(end + 1) for end in ends], []
         stamps = [[0, 0, 0]] * len(paths)
@@ -107,11 +110,12 @@ def test_both_loops_give_the_files_bytes_and_touch_nothing_else(tmp_path, monkey
         for native in (True, False):
             monkeypatch.setattr(_table, "NATIVE", native)
             buffers = [guarded(end + 1) for end in ends]
-            outcome = read(paths, rows, buffers, stat=True)
+            outcome = read(paths, rows, buffers, stat=True, way=way, depth=4)
             assert outcome.got.tolist() == got
             assert outcome.stamps.tolist() == stamps
             assert list(map(bytes, buffers)) == list(map(bytes, expected))
-            totals.append(outcome.bytes_read)
+            # How much a direct read takes depends on its buffer's address.
+            totals.append((outcome.ways, way == DIRECT or outcome.bytes_read))
         assert totals[0] == totals[1]
 
 
@@ -152,8 +156,9 @@ def test_borrowed_descriptors_are_read_and_left_open(loop, path):
     assert outcome.stamps.tolist() == [stamp(path)] * 2
 
 
+@pytest.mark.parametrize("way", [BUFFERED, MAPPED, DIRECT])
 @pytest.mark.parametrize(("length", "stat"), [(4, False), (4, True), (0, True)])
-def test_what_is_not_a_file_fails_alone(loop, path, tmp_path, length, stat):
+def test_what_is_not_a_file_fails_alone(loop, path, tmp_path, length, stat, way):
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "link").symlink_to("nowhere")
     (tmp_path / "circle").symlink_to("circle")
@@ -168,7 +173,9 @@ def test_what_is_not_a_file_fails_alone(loop, path, tmp_path, length, stat):
         "data": length,
     }
     rows = [[file, 0, length, 0, 0] for file in range(len(results))]
-    outcome = read([tmp_path / name for name in results], rows, [guarded(4)], stat=stat)
+    outcome = read(
+        [tmp_path / name for name in results], rows, [guarded(4)], stat=stat, way=way, depth=4
+    )
     assert outcome.got.tolist() == list(results.values())
     if stat:
         assert outcome.stamps.tolist() == [[0, 0, 0]] * 7 + [stamp(path)]
@@ -284,7 +291,8 @@ def test_a_bad_table_is_refused_before_any_read(loop, path, change, message):
 
 
 KNOBS = (
-    "open_error read_error fstat_error close_error read_limit wall opens reads fstats closes"
+    "open_error read_error fstat_error close_error read_limit wall opens reads fstats closes "
+    "nowait_error direct_error hints"
 ).split()
 
 
@@ -324,6 +332,8 @@ class PythonFaults:
         if fd != self.fd:
             return self.real["preadv"](fd, spans, offset)
         self.reads += 1
+        if self.direct_error and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            self.strike(self.direct_error, self.reads)
         if offset >= self.wall:
             self.strike(self.read_error, self.reads)
         left, cut = self.read_limit or sys.maxsize, []
@@ -362,14 +372,15 @@ class TestFaults:
             setattr(faults, name, 0)
         return faults
 
-    def read(self, path, stat=True):
+    def read(self, path, stat=True, **options):
         """Read PIECES of a faulty file amid sound ones, and return what they got."""
         paths = [path] * 20
         paths[1] = path.with_suffix(".faulty")
         os.link(path, paths[1])
         rows = [[file, at, size, file, at] for file in range(20) for at, size in self.PIECES]
         buffers = [guarded(len(DATA)) for _ in paths]
-        outcome = read(paths, rows, buffers, stat=stat)
+        outcome = read(paths, rows, buffers, stat=stat, **options)
+        self.ways = outcome.ways
         for (file, at, size, _, _), count in zip(rows, outcome.got, strict=True):
             assert file == 1 or count == size
             if count >= 0:
@@ -380,9 +391,29 @@ class TestFaults:
             assert outcome.stamps[1].tolist() == (stamp(path) if min(got) >= 0 else [0, 0, 0])
         return got
 
-    def test_a_file_costs_one_open_one_close_and_a_read_per_group(self, faults, path):
-        assert self.read(path, stat=False) == [128, 300, 100, 50]
+    @pytest.mark.parametrize("depth", [0, 8])
+    def test_a_file_costs_one_open_one_close_and_a_read_per_group(self, faults, path, depth):
+        assert self.read(path, stat=False, depth=depth) == [128, 300, 100, 50]
         assert (faults.opens, faults.reads, faults.fstats, faults.closes) == (1, 2, 0, 1)
+        assert faults.hints == 0
+
+    @pytest.mark.parametrize(("error", "hints"), [(errno.EAGAIN, 2), (errno.EOPNOTSUPP, 0)])
+    def test_a_file_that_must_be_waited_for_is_read_once(self, faults, path, error, hints):
+        faults.nowait_error = error
+        assert self.read(path, depth=8) == [128, 300, 100, 50]
+        assert (faults.opens, faults.reads, faults.closes) == (1, 2, 1)
+        assert faults.hints == (hints if SHIM else 0)
+
+    @pytest.mark.parametrize("nowait_error", [0, errno.EAGAIN])
+    def test_a_read_fails_alike_whether_parked_or_not(self, faults, path, nowait_error):
+        faults.nowait_error, faults.wall, faults.read_error = nowait_error, 200, errno.EIO
+        assert self.read(path, depth=8) == [128] + [-errno.EIO] * 3
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="needs O_DIRECT")
+    def test_a_refused_direct_read_is_made_through_the_cache(self, faults, path):
+        faults.direct_error = errno.EINVAL
+        assert self.read(path, way=DIRECT) == [128, 300, 100, 50]
+        assert self.ways & BUFFERED
 
     @pytest.mark.parametrize("limit", [1, 7, 128, 450])
     def test_short_reads_are_continued(self, faults, path, limit):

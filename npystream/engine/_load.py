@@ -19,6 +19,7 @@ from npystream.io._blob import Blob, MemoryBlob, find_array, open_blob
 from npystream.io._checksum import bad_checksum, crc32_rows
 from npystream.io._inflate import inflate
 from npystream.io._npy import Header
+from npystream.io._route import Route
 from npystream.io._stored import Stored
 from npystream.memory._pool import Bytes
 
@@ -68,6 +69,12 @@ def _whole(header: Header, selection: Selection) -> Reading:
     return reading_for(Layout.of(header), selection, None, None)
 
 
+@functools.cache
+def _route(direct: bool, mmap: bool) -> Route:
+    """Return the route that loads share, so that a refusal of direct I/O is logged once."""
+    return Route(direct, mmap)
+
+
 def too_large(what: str, size: int, limit: int, path: str | None) -> LimitError:
     """Return the error for an item past ``max_upload``."""
     return LimitError(
@@ -85,7 +92,8 @@ class Load:
         if isinstance(content, np.ndarray):
             self._blob, stored = _of_array(content)
         else:
-            self._blob = blob = open_blob(content) if isinstance(content, str) else content
+            route = _route(settings.direct, settings.mmap)
+            self._blob = blob = open_blob(content, route) if isinstance(content, str) else content
             stored = find_array(blob, wish.selection.member, max_header=settings.max_header)
             stream, limit = stored.stream, settings.max_upload
             if stream is not None and stream.size > limit and not isinstance(content, str):

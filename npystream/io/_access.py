@@ -12,7 +12,7 @@ from npystream._trace import traced
 from npystream.errors import FormatError
 from npystream.io import _table
 from npystream.io._archive import Archive
-from npystream.io._descriptors import KeptFiles, open_file
+from npystream.io._descriptors import KeptFiles, open_file, spare_descriptors
 from npystream.io._listing import Listing
 from npystream.io._route import Route
 from npystream.io._stored import Read
@@ -53,7 +53,10 @@ class Access:
         route: Route | None = None,
     ) -> None:
         self.route = route or Route()
-        self._kept = kept
+        # Direct reads set a flag on their descriptor, so threads cannot share one.
+        self._kept = None if self.route.direct else kept
+        self._owned = 0
+        """How many of the held descriptors are not the kept ones."""
         self.listing = listing
         self.max_header = max_header
         self.bytes_read = 0
@@ -71,9 +74,20 @@ class Access:
             fds = np.array([self._held.get(file, -1) for file in files.tolist()], np.int32)
         elif self._kept is not None:
             fds = self._kept.descriptors(files)
+        route, kept = self.route, self._kept
         outcome = _table.read_table(
-            listing.blob, listing.starts, files, rows, buffers, fds=fds, stat=stat
+            listing.blob,
+            listing.starts,
+            files,
+            rows,
+            buffers,
+            fds=fds,
+            stat=stat,
+            way=route.way,
+            mappings=kept.mappings if route.mmap and kept is not None and not self._owned else None,
+            depth=spare_descriptors(),
         )
+        route.note(outcome.ways)
         self.bytes_read += outcome.bytes_read
         return outcome
 
@@ -115,6 +129,7 @@ class Access:
                         borrowed.add(file)
                     with suppress(OSError):
                         self._held[file] = int(kept) if kept >= 0 else open_file(self.listing, file)
+                        self._owned += file not in borrowed
             yield
         finally:
             for file in opened:
@@ -122,6 +137,7 @@ class Access:
                 if file in borrowed:
                     self._held.pop(file, None)
                 elif file in self._held:
+                    self._owned -= 1
                     # Nothing was written, and the descriptor is released even by a failed close.
                     with suppress(OSError):
                         os.close(self._held.pop(file))

@@ -17,6 +17,7 @@ from npystream.io._listing import Listing
 from npystream.io._npy import check_size, header_size, parse_header
 from npystream.io._npz import MAGICS
 from npystream.io._probe import not_an_archive
+from npystream.io._route import Route
 from npystream.io._sniff import HEAD
 from npystream.io._stored import Stored
 
@@ -98,11 +99,11 @@ class MemoryBlob:
 class FileBlob:
     """A file that must keep the stamp it had when it was first read."""
 
-    def __init__(self, path: str, stamp: Ints) -> None:
+    def __init__(self, path: str, stamp: Ints, route: Route) -> None:
         self.path: str | None = path
         self.size = int(stamp[0])
         self._stamp = stamp
-        self._access = _access(path)
+        self._access = _access(path, route)
 
     def read(self, offset: int, length: int) -> bytes:
         buffer = bytearray(length)
@@ -121,21 +122,26 @@ class FileBlob:
             raise changed(self._access.listing.path(0))
 
 
-def open_blob(path: str) -> MemoryBlob | FileBlob:
+def open_blob(path: str, route: Route) -> MemoryBlob | FileBlob:
     """Open a file. A small one is read whole, into memory that this thread's next call reuses."""
     try:
         buffer = _thread.buffer
     except AttributeError:
         buffer = _thread.buffer = np.empty(_SMALL_FILE, np.uint8).data
     name = os.fsencode(path) + b"\0"
-    outcome = _table.read_table(name, _FIRST, _FIRST, _SMALL_READ, [buffer], stat=True)
+    outcome = _table.read_table(
+        name, _FIRST, _FIRST, _SMALL_READ, [buffer], stat=True, way=route.way
+    )
+    route.note(outcome.ways)
     assert outcome.stamps is not None
     got, size = int(outcome.got[0]), outcome.stamps[0, 0]
     if got < 0:
-        raise _access(path).failure(0, got)
+        raise _access(path, route).failure(0, got)
     if got != min(size, _SMALL_FILE):
         raise changed(path)
-    return MemoryBlob([buffer[:got]], path) if got == size else FileBlob(path, outcome.stamps[0])
+    if got == size:
+        return MemoryBlob([buffer[:got]], path)
+    return FileBlob(path, outcome.stamps[0], route)
 
 
 def find_array(blob: Blob, member: str | None, *, max_header: int) -> Stored:
@@ -152,6 +158,6 @@ def find_array(blob: Blob, member: str | None, *, max_header: int) -> Stored:
     return Stored(header, offset, ())
 
 
-def _access(path: str) -> Access:
+def _access(path: str, route: Route) -> Access:
     cwd = "" if os.path.isabs(path) else os.getcwd()
-    return Access(Listing.of([path], cwd), max_header=0)  # it parses nothing
+    return Access(Listing.of([path], cwd), max_header=0, route=route)  # it parses nothing

@@ -1,5 +1,6 @@
 """Descriptors that stay open between reads, under one cap for the process."""
 
+import functools
 import os
 import resource
 import weakref
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npystream.io._listing import Listing
+from npystream.io._table import Mappings
 
 _MOST = 1024
 _OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
@@ -41,6 +43,11 @@ class KeptFiles:
         self._table = np.zeros(len(listing), np.int32)  # descriptor + 1; untouched pages are free
         self._opened: dict[int, int] = {}
         weakref.finalize(self, _close, self._opened).atexit = False
+
+    @functools.cached_property
+    def mappings(self) -> Mappings:
+        """Where the read loop keeps its mappings of these files."""
+        return Mappings(len(self._table))
 
     def descriptors(self, files: NDArray[np.int64]) -> NDArray[np.int32]:
         """Return a descriptor for each file, or -1 where the read loop is to open it itself."""

@@ -8,6 +8,8 @@
 /* Below this, getting the GIL back can take longer than the work. */
 #define RELEASE_GIL_ABOVE (32 * 1024)
 
+#define MAPPINGS "npystream.io._native.mappings"
+
 enum { FILE_COLUMN, OFFSET_COLUMN, LENGTH_COLUMN, BUFFER_COLUMN, DEST_COLUMN, COLUMNS };
 
 /* The buffers held for one call. Those not acquired are zeroed, and safe to release. */
@@ -132,6 +134,7 @@ static int resolve_rows(PyObject *blob, const table *t, ns_row *resolved)
             .path = path,
             .dest = length ? (char *)t->buffers[buffer].buf + dest : NULL,
             .file = file,
+            .listed = ((const int64_t *)t->files.buf)[file],
             .offset = offset,
             .length = length,
             .fd = t->fds.obj ? ((const int32_t *)t->fds.buf)[file] : -1,
@@ -140,7 +143,7 @@ static int resolve_rows(PyObject *blob, const table *t, ns_row *resolved)
     return 0;
 }
 
-static PyObject *run_table(PyObject *blob, const table *t)
+static PyObject *run_table(PyObject *blob, const table *t, ns_options options)
 {
     PyObject *result = NULL;
     size_t count = (size_t)t->rows.shape[0];
@@ -151,24 +154,50 @@ static PyObject *run_table(PyObject *blob, const table *t)
     }
     else if (resolve_rows(blob, t, rows) == 0) {
         int64_t *got = t->got.buf;
-        long long bytes_read, incomplete = 0;
+        long long incomplete = 0;
+        ns_totals totals;
         Py_BEGIN_ALLOW_THREADS
-        bytes_read = ns_read_rows(rows, count, spans, got, t->stamps.buf);
+        totals = ns_read_rows(rows, count, spans, got, t->stamps.buf, options);
         for (size_t i = 0; i < count; i++)
             incomplete += got[i] != rows[i].length;
         Py_END_ALLOW_THREADS
-        result = Py_BuildValue("LL", incomplete, bytes_read);
+        result = Py_BuildValue("LLi", incomplete, (long long)totals.bytes_read, totals.ways);
     }
     PyMem_Free(spans);
     PyMem_Free(rows);
     return result;
 }
 
+static void free_mappings(PyObject *capsule)
+{
+    ns_mappings *kept = PyCapsule_GetPointer(capsule, MAPPINGS);
+    Py_BEGIN_ALLOW_THREADS
+    ns_mappings_free(kept);
+    Py_END_ALLOW_THREADS
+}
+
+static PyObject *new_mappings(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned int count;
+    if (!PyArg_ParseTuple(args, "I:new_mappings", &count))
+        return NULL;
+    ns_mappings *kept = ns_mappings_new(count);
+    if (kept == NULL)
+        return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(kept, MAPPINGS, free_mappings);
+    if (capsule == NULL)
+        ns_mappings_free(kept);
+    return capsule;
+}
+
 static PyObject *read_rows(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *blob, *starts, *files, *rows, *buffers, *fds, *got, *stamps, *result = NULL;
-    if (!PyArg_UnpackTuple(args, "read_rows", 8, 8, &blob, &starts, &files, &rows, &buffers, &fds,
-                           &got, &stamps))
+    PyObject *blob, *starts, *files, *rows, *buffers, *fds, *got, *stamps, *kept, *result = NULL;
+    ns_options options = {0};
+    if (!PyArg_ParseTuple(args, "OOOOOOOOiOi:read_rows", &blob, &starts, &files, &rows, &buffers,
+                          &fds, &got, &stamps, &options.way, &kept, &options.depth))
+        return NULL;
+    if (kept != Py_None && (options.kept = PyCapsule_GetPointer(kept, MAPPINGS)) == NULL)
         return NULL;
     table t = {0};
     if (get_integers(starts, &t.starts, "starts", 8, 0, 0) == 0 &&
@@ -179,7 +208,7 @@ static PyObject *read_rows(PyObject *Py_UNUSED(module), PyObject *args)
         (stamps == Py_None ||
          get_integers(stamps, &t.stamps, "stamps", 8, 3, PyBUF_WRITABLE) == 0) &&
         get_buffers(buffers, &t) == 0)
-        result = run_table(blob, &t);
+        result = run_table(blob, &t, options);
     release_table(&t);
     return result;
 }
@@ -294,7 +323,8 @@ static PyObject *has_crc32(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args
 
 static PyMethodDef methods[] = {
     {"read_rows", read_rows, METH_VARARGS,
-     "Run a read table, fill got and stamps, and return (incomplete rows, bytes read)."},
+     "Run a read table, fill got and stamps, and return (incomplete rows, bytes read, ways)."},
+    {"new_mappings", new_mappings, METH_VARARGS, "Return room for one mapping per listed file."},
     {"copy_items", copy_items, METH_VARARGS,
      "Copy the raw items of one strided array to another that does not overlap it."},
     {"reverse_items", reverse_items, METH_O,
@@ -314,5 +344,6 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void)
 {
     ns_crc32_prepare();
+    ns_read_prepare();
     return PyModuleDef_Init(&definition);
 }

@@ -14,6 +14,7 @@ typedef struct {
     const char *path;
     char *dest;
     int64_t file;
+    int64_t listed; /* the file's number in its listing */
     int64_t offset;
     int64_t length;
     int fd; /* borrowed, or negative to open `path` */
@@ -23,10 +24,31 @@ typedef struct {
     int64_t size, mtime_ns, inode;
 } ns_stamp;
 
-/* Perform `count` rows and return the number of bytes read. `spans` is scratch space for
- * 2 * count entries, `got` has one entry per row, and `stamps` one per file, or is NULL. */
-int64_t ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
-                     ns_stamp *stamps);
+/* Mappings that outlive a table, one per listed file. Threads may share them. */
+typedef struct ns_mappings ns_mappings;
+ns_mappings *ns_mappings_new(size_t count);
+void ns_mappings_free(ns_mappings *kept);
+
+enum { NS_BUFFERED = 1, NS_MAPPED = 2, NS_DIRECT = 4 };
+
+typedef struct {
+    int way;
+    int depth;         /* the most files that all threads together may leave waiting for storage */
+    ns_mappings *kept; /* for the borrowed descriptors, or NULL */
+} ns_options;
+
+typedef struct {
+    int64_t bytes_read;
+    int ways; /* those by which bytes arrived */
+} ns_totals;
+
+/* Call it before `ns_read_rows`. */
+void ns_read_prepare(void);
+
+/* Perform `count` rows. `spans` is scratch space for 2 * count entries, `got` has one entry per
+ * row, and `stamps` one per file, or is NULL. */
+ns_totals ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
+                       ns_stamp *stamps, ns_options options);
 
 typedef struct {
     ptrdiff_t length, dst_step, src_step;

@@ -1,30 +1,26 @@
 /* The read loop. _table.py states its contract, and _pyloop.py is its twin.
  *
- * A run is a stretch of consecutive rows of one file, and shares one open and close. A group is a
- * stretch of a run that covers one range of the file, short gaps included, and is read in as few
- * calls as the system allows. */
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
-#define _FILE_OFFSET_BITS 64
+ * It opens, stamps and closes files. A run whose bytes are not cached is parked while the system
+ * fetches them, and the loop goes on, so that one thread keeps many reads in flight. */
+#include "_native_ways.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "_native.h"
-
-#define MAX_GAP 2048
-#define MAX_CALL_BYTES ((size_t)1 << 30) /* macOS refuses a read of 2 GiB; Linux cuts it short */
+#define MAX_PARKED 64
+#define MAX_AHEAD_BYTES (16 << 20) /* for one run */
+#define MAX_DESCRIPTOR_WAIT_MS 2000
 /* Not O_NOATIME: it saves little, and scratch file systems purge files that look unread. */
 #define OPEN_FLAGS (O_RDONLY | O_NONBLOCK | O_CLOEXEC | O_NOCTTY)
 
-#ifndef IOV_MAX
-#define IOV_MAX 1024
-#endif
 #ifdef O_PATH
 #define FOLDER_FLAGS (O_PATH | O_DIRECTORY | O_CLOEXEC)
 #else
@@ -38,13 +34,29 @@
 #define MIN_FILES_PER_FOLDER 16
 
 typedef struct {
+    ns_options options;
+    ns_totals totals;
     struct iovec *spans;
-    int64_t bytes_read;
+    char *bounce;
     int folder_fd;        /* spares the kernel from walking the whole path for every file */
     const char *folder;   /* a path that begins with the current folder, or NULL */
     size_t folder_length; /* up to and including its last slash */
-    char sink[MAX_GAP];
+    size_t oldest, parked_count;
+    ns_run *parked; /* a ring of MAX_PARKED */
 } reader;
+
+/* Over all threads: the descriptors that parked runs own, and the opens that wait for one. */
+static atomic_int parked_descriptors, starved_opens;
+
+static void forget_other_threads(void)
+{
+    parked_descriptors = starved_opens = 0;
+}
+
+void ns_read_prepare(void)
+{
+    pthread_atfork(NULL, NULL, forget_other_threads);
+}
 
 static void leave_folder(reader *r)
 {
@@ -103,79 +115,6 @@ static int open_file(reader *r, const ns_row *row, const ns_row *table_end)
     return fd < 0 ? -errno : fd;
 }
 
-/* One system call, into as many of the spans as the system takes at once. */
-static ssize_t read_once(int fd, const struct iovec *spans, size_t count, int64_t offset)
-{
-    size_t taken = 0, bytes = 0;
-    while (taken < count && taken < IOV_MAX && spans[taken].iov_len <= MAX_CALL_BYTES - bytes)
-        bytes += spans[taken++].iov_len;
-    if (taken > 1)
-        return preadv(fd, spans, (int)taken, offset);
-    return pread(fd, spans->iov_base, taken ? bytes : MAX_CALL_BYTES, offset);
-}
-
-/* Fill the spans from `*position` on, and advance it. Return an errno, or 0 (also at the end of
- * the file). */
-static int fill_spans(int fd, struct iovec *spans, size_t count, int64_t *position)
-{
-    while (count > 0) {
-        ssize_t result = read_once(fd, spans, count, *position);
-        if (result < 0 && errno == EINTR)
-            continue;
-        if (result <= 0)
-            return result < 0 ? errno : 0;
-        *position += result;
-        size_t left = (size_t)result;
-        for (; count > 0 && left >= spans->iov_len; spans++, count--)
-            left -= spans->iov_len;
-        if (count > 0) {
-            spans->iov_base = (char *)spans->iov_base + left;
-            spans->iov_len -= left;
-        }
-    }
-    return 0;
-}
-
-static size_t add_span(struct iovec *spans, size_t count, char *base, size_t length)
-{
-    if (count > 0 && (char *)spans[count - 1].iov_base + spans[count - 1].iov_len == base) {
-        spans[count - 1].iov_len += length;
-        return count;
-    }
-    spans[count] = (struct iovec){.iov_base = base, .iov_len = length};
-    return count + 1;
-}
-
-/* Read the group that begins at `rows`, and return how many rows it holds. */
-static size_t read_group(reader *r, int fd, const ns_row *rows, size_t count, int64_t *got,
-                         int *failed)
-{
-    size_t taken = 0, span_count = 0;
-    int64_t end = rows->offset;
-    for (; taken < count; taken++) {
-        const ns_row *row = &rows[taken];
-        if (row->length == 0)
-            continue;
-        int64_t gap = row->offset - end;
-        if (span_count == 0 ? taken > 0 : gap < 0 || gap > MAX_GAP)
-            break;
-        if (gap > 0)
-            span_count = add_span(r->spans, span_count, r->sink, (size_t)gap);
-        span_count = add_span(r->spans, span_count, row->dest, (size_t)row->length);
-        end = row->offset + row->length;
-    }
-
-    int64_t reached = rows->offset;
-    int error = fill_spans(fd, r->spans, span_count, &reached);
-    r->bytes_read += reached - rows->offset;
-    *failed |= error != 0;
-    for (size_t i = 0; i < taken; i++) {
-        int64_t arrived = reached > rows[i].offset ? reached - rows[i].offset : 0;
-        got[i] = arrived >= rows[i].length ? rows[i].length : error ? -error : arrived;
-    }
-    return taken;
-}
-
 /* Return an errno, or 0. */
 static int take_stamp(int fd, ns_stamp *stamp)
 {
@@ -193,39 +132,126 @@ static int take_stamp(int fd, ns_stamp *stamp)
     return 0;
 }
 
-static void read_run(reader *r, const ns_row *rows, size_t count, const ns_row *table_end,
-                     int64_t *got, ns_stamp *stamp)
+/* Read the rows left, then stamp and close the file. */
+static void finish(reader *r, ns_run *run)
 {
-    int fd = rows->fd >= 0 ? rows->fd : open_file(r, rows, table_end);
-    int error = fd < 0 ? -fd : 0, read_failed = 0;
-    if (fd >= 0) {
-        for (size_t i = 0; i < count;)
-            i += read_group(r, fd, rows + i, count - i, got + i, &read_failed);
-        if (stamp != NULL)
-            error = take_stamp(fd, stamp);
+    int error = run->fd < 0 ? -run->fd : 0, read_failed = 0;
+    if (run->fd >= 0) {
+        ns_read_buffered(run, r->spans, 1);
+        if (run->stamp != NULL)
+            error = take_stamp(run->fd, run->stamp);
         /* An interrupted close has released the descriptor, and must not be repeated. */
-        if (rows->fd < 0 && close(fd) < 0 && errno != EINTR && error == 0)
+        if (run->rows->fd < 0 && close(run->fd) < 0 && errno != EINTR && error == 0)
             error = errno;
     }
-    for (size_t i = 0; error != 0 && i < count; i++) {
-        if (fd < 0 || got[i] >= 0) /* a failed read keeps its own cause */
-            got[i] = -error;
+    for (size_t i = 0; i < run->count; i++) {
+        if (run->fd >= 0 && run->got[i] < 0) /* a failed read keeps its own cause */
+            read_failed = 1;
+        else if (error != 0)
+            run->got[i] = -error;
     }
-    if (stamp != NULL && (error != 0 || read_failed))
-        *stamp = (ns_stamp){0, 0, 0};
+    if (run->stamp != NULL && (error != 0 || read_failed))
+        *run->stamp = (ns_stamp){0, 0, 0};
+    r->totals.bytes_read += run->bytes_read;
 }
 
-int64_t ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
-                     ns_stamp *stamps)
+static void finish_oldest(reader *r)
 {
-    reader r = {.spans = spans, .folder_fd = -1};
-    for (size_t first = 0, end = 0; first < count; first = end) {
-        int64_t file = rows[first].file;
-        while (end < count && rows[end].file == file)
-            end++;
-        read_run(&r, rows + first, end - first, rows + count, got + first,
-                 stamps ? stamps + file : NULL);
+    ns_run *run = &r->parked[r->oldest];
+    finish(r, run);
+    parked_descriptors -= run->rows->fd < 0;
+    r->oldest = (r->oldest + 1) % MAX_PARKED;
+    r->parked_count--;
+}
+
+static void drain(reader *r)
+{
+    while (r->parked_count > 0)
+        finish_oldest(r);
+}
+
+static int reserve_descriptor(const reader *r)
+{
+    if (++parked_descriptors <= r->options.depth && starved_opens == 0)
+        return 1;
+    parked_descriptors--;
+    return 0;
+}
+
+/* Start fetching the rows left, and finish the run later if its descriptor can be spared. */
+static void park(reader *r, ns_run *run)
+{
+    ns_read_ahead(run, MAX_AHEAD_BYTES);
+    if (r->parked_count == MAX_PARKED)
+        finish_oldest(r);
+    while (run->rows->fd < 0 && !reserve_descriptor(r)) {
+        if (r->parked_count == 0) {
+            finish(r, run);
+            return;
+        }
+        finish_oldest(r);
     }
+    r->parked[(r->oldest + r->parked_count++) % MAX_PARKED] = *run;
+}
+
+/* As `open_file`, but parked runs, on any thread, give up their descriptors before it fails. */
+static int open_patiently(reader *r, const ns_row *row, const ns_row *table_end)
+{
+    int fd = open_file(r, row, table_end);
+    if (fd != -EMFILE && fd != -ENFILE)
+        return fd;
+    starved_opens++;
+    drain(r);
+    for (int waited = 0; waited < MAX_DESCRIPTOR_WAIT_MS; waited++) {
+        int more_to_come = parked_descriptors > 0;
+        fd = open_file(r, row, table_end);
+        if ((fd != -EMFILE && fd != -ENFILE) || !more_to_come)
+            break;
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    }
+    starved_opens--;
+    return fd;
+}
+
+/* Read what can be read at once, and return the way taken. */
+static int begin(reader *r, ns_run *run)
+{
+    ns_options *options = &r->options;
+    if (options->way == NS_DIRECT && ns_read_direct(run, &r->bounce))
+        return NS_DIRECT;
+    if (options->way == NS_MAPPED && ns_read_mapped(run, run->rows->fd < 0 ? NULL : options->kept))
+        return NS_MAPPED;
+    if (!ns_read_buffered(run, r->spans, options->depth <= 0))
+        options->depth = 0;
+    return NS_BUFFERED;
+}
+
+ns_totals ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
+                       ns_stamp *stamps, ns_options options)
+{
+    ns_run ring[MAX_PARKED];
+    reader r = {.options = options, .spans = spans, .folder_fd = -1, .parked = ring};
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        const ns_row *row = &rows[first];
+        while (end < count && rows[end].file == row->file)
+            end++;
+        ns_run run = {
+            .rows = row,
+            .got = got + first,
+            .stamp = stamps ? stamps + row->file : NULL,
+            .count = end - first,
+            .fd = row->fd >= 0 ? row->fd : open_patiently(&r, row, rows + count),
+        };
+        int way = run.fd >= 0 ? begin(&r, &run) : 0, cold = way != 0 && run.done < run.count;
+        if (cold || run.bytes_read > 0)
+            r.totals.ways |= way;
+        if (cold)
+            park(&r, &run);
+        else
+            finish(&r, &run);
+    }
+    drain(&r);
     leave_folder(&r);
-    return r.bytes_read;
+    free(r.bounce);
+    return r.totals;
 }

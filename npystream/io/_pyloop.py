@@ -2,37 +2,41 @@
 
 `_table` states the contract. The checks mirror `_native.c`, and the reads `_native_read.c`: a run
 is a stretch of consecutive rows of one file, and a group is the part of a run that is read at once.
+It parks nothing: each run is finished before the next begins.
 """
 
 import errno
+import functools
 import itertools
+import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.io._pyways import (
+    BUFFERED,
+    DIRECT,
+    MAPPED,
+    MAX_CALL_BYTES,
+    MAX_GAP,
+    DirectReads,
+    Row,
+    read_mapped,
+)
+
 _T = TypeVar("_T")
 _Stamp = tuple[int, int, int]
 
-_MAX_GAP = 2048
-_MAX_CALL_BYTES = 1 << 30  # macOS refuses a read of 2 GiB; Linux cuts it short
 _MAX_CALL_SPANS = 1024  # IOV_MAX on Linux, macOS and the BSDs
 _OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
 _INT64_MAX = 2**63 - 1
 _NO_STAMP = (0, 0, 0)
-_SINK = memoryview(bytearray(_MAX_GAP))  # never read, so threads can share it
-
-
-class _Row(NamedTuple):
-    file: int
-    offset: int
-    length: int
-    buffer: memoryview
-    dest: int
+_SINK = memoryview(bytearray(MAX_GAP))  # never read, so threads can share it
 
 
 def read_rows(
@@ -44,9 +48,11 @@ def read_rows(
     fds: NDArray[np.int32] | None,
     got: NDArray[np.int64],
     stamps: NDArray[np.int64] | None,
+    way: int,
+    kept: dict[int, mmap.mmap] | None,
     /,
-) -> tuple[int, int]:
-    """Run a read table, fill `got` and `stamps`, and return (incomplete rows, bytes read)."""
+) -> tuple[int, int, int]:
+    """Run a read table, fill `got` and `stamps`; return (incomplete rows, bytes read, ways)."""
     _check_integers(starts, "starts", np.int64)
     _check_integers(files, "files", np.int64)
     _check_integers(rows, "rows", np.int64, columns=5)
@@ -62,17 +68,21 @@ def read_rows(
     borrowed = [-1] * len(files) if fds is None else fds.tolist()
 
     results: list[int] = []
-    bytes_read = 0
+    bytes_read = ways = 0
     for file, run in itertools.groupby(table, attrgetter("file")):
-        run_got, run_bytes, stamp = _read_run(
-            paths[file], borrowed[file], list(run), stamped=stamps is not None
+        mappings = kept if kept is not None and borrowed[file] >= 0 else None
+        begin = functools.partial(_begin, way, mappings, files.item(file))
+        run_got, run_bytes, stamp, taken = _read_run(
+            paths[file], borrowed[file], list(run), begin, stamped=stamps is not None
         )
+        ways |= taken if run_bytes else 0
         results += run_got
         bytes_read += run_bytes
         if stamps is not None:
             stamps[file] = stamp
     got[:] = results
-    return sum(count != row.length for count, row in zip(results, table, strict=True)), bytes_read
+    incomplete = sum(count != row.length for count, row in zip(results, table, strict=True))
+    return incomplete, bytes_read, ways
 
 
 def _check_integers(array: object, name: str, kind: type[np.generic], columns: int = 0) -> None:
@@ -115,7 +125,7 @@ def _resolve_paths(
 
 def _resolve_rows(
     rows: NDArray[np.int64], file_count: int, views: list[memoryview]
-) -> Iterator[_Row]:
+) -> Iterator[Row]:
     for number, (file, offset, length, buffer, dest) in enumerate(rows.tolist()):
         if not 0 <= file < file_count:
             raise ValueError(f"row {number} names a file that is not in the table")
@@ -125,21 +135,42 @@ def _resolve_rows(
             raise ValueError(f"row {number} names a buffer that is not in the table")
         if not 0 <= dest <= len(views[buffer]) - length:
             raise ValueError(f"row {number} does not fit its buffer")
-        yield _Row(file, offset, length, views[buffer], dest)
+        yield Row(file, offset, length, views[buffer], dest)
+
+
+def _begin(
+    way: int, kept: dict[int, mmap.mmap] | None, key: int, fd: int, run: list[Row], got: list[int]
+) -> tuple[int, int]:
+    """Read what `way` can, and extend `got`. Return the bytes read, and the way for the run."""
+    if way == DIRECT:
+        reads = DirectReads(fd, run)
+        taken = DIRECT if reads.read(got) else BUFFERED
+        return reads.bytes_read, taken
+    if way == MAPPED:
+        copied = read_mapped(fd, run, got, {} if kept is None else kept, key)
+        if copied is not None:
+            return copied, MAPPED
+    return 0, BUFFERED
 
 
 def _read_run(
-    path: bytes, borrowed: int, run: list[_Row], *, stamped: bool
-) -> tuple[list[int], int, _Stamp]:
-    """Return what each row got, the bytes read, and the file's stamp."""
+    path: bytes,
+    borrowed: int,
+    run: list[Row],
+    begin: Callable[[int, list[Row], list[int]], tuple[int, int]],
+    *,
+    stamped: bool,
+) -> tuple[list[int], int, _Stamp, int]:
+    """Return what each row got, the bytes read, the file's stamp, and the way taken."""
     try:
         fd = borrowed if borrowed >= 0 else _uninterrupted(os.open, path, _OPEN_FLAGS)
     except OSError as failure:
-        return [-_code(failure)] * len(run), 0, _NO_STAMP
+        return [-_code(failure)] * len(run), 0, _NO_STAMP, 0
 
     got: list[int] = []
-    bytes_read, error, stamp = 0, 0, _NO_STAMP
+    bytes_read, error, stamp, way = 0, 0, _NO_STAMP, 0
     try:
+        bytes_read, way = begin(fd, run, got)
         while len(got) < len(run):
             bytes_read += _read_group(fd, run, got)
         if stamped:
@@ -153,10 +184,10 @@ def _read_run(
     if error:
         # A failed read keeps its own cause.
         got = [n if n < 0 else -error for n in got] + [-error] * (len(run) - len(got))
-    return got, bytes_read, stamp if min(got) >= 0 else _NO_STAMP
+    return got, bytes_read, stamp if min(got) >= 0 else _NO_STAMP, way
 
 
-def _read_group(fd: int, run: list[_Row], got: list[int]) -> int:
+def _read_group(fd: int, run: list[Row], got: list[int]) -> int:
     """Read the group that begins at the first row not in `got`; extend `got`; count the bytes."""
     first = stop = len(got)
     start = end = run[first].offset
@@ -165,7 +196,7 @@ def _read_group(fd: int, run: list[_Row], got: list[int]) -> int:
         _, offset, length, buffer, dest = run[stop]
         if length:
             gap = offset - end
-            if not (0 <= gap <= _MAX_GAP if spans else stop == first):
+            if not (0 <= gap <= MAX_GAP if spans else stop == first):
                 break
             if gap:
                 spans.append((_SINK, 0, gap))
@@ -204,9 +235,9 @@ def _one_call(spans: list[memoryview], first: int) -> list[memoryview]:
     """Return as many of the spans from `first` on as the system takes at once."""
     taken = spans[first : first + _MAX_CALL_SPANS]
     size = sum(map(len, taken))
-    while size > _MAX_CALL_BYTES:
+    while size > MAX_CALL_BYTES:
         size -= len(taken.pop())
-    return taken or [spans[first][:_MAX_CALL_BYTES]]
+    return taken or [spans[first][:MAX_CALL_BYTES]]
 
 
 def _take_stamp(fd: int) -> _Stamp:

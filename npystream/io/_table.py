@@ -1,6 +1,7 @@
 """The read table: many file reads, described as data and run in one call.
 
-Each row reads LENGTH bytes at OFFSET of a file to ``buffers[BUFFER][DEST:]``, in the table's order.
+Each row reads LENGTH bytes at OFFSET of a file to ``buffers[BUFFER][DEST:]``. Rows may finish in
+any order, so their destinations must not overlap.
 
 - Consecutive rows with the same FILE share one open and close, even if they are all empty.
 - Those that follow each other in the file, with gaps of at most 2048 bytes, share one read.
@@ -11,6 +12,7 @@ The C loop runs the whole table in one release of the GIL. The Python loop gives
 where the extension was not built.
 """
 
+import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npystream.io import _pyloop
+from npystream.io._pyways import BUFFERED
 
 try:
     import npystream.io._native as _native
@@ -40,6 +43,19 @@ class Outcome(NamedTuple):
     """Per row: the bytes read (fewer than LENGTH at the end of the file), or ``-errno``."""
     stamps: NDArray[np.int64] | None
     """Per file: size, mtime in nanoseconds and inode; zeros if it failed or has no row."""
+    ways: int = 0
+    """The ways by which bytes arrived: BUFFERED, MAPPED and DIRECT, as bits."""
+
+
+class Mappings:
+    """One mapping for each of ``count`` listed files, made on first use and freed with this object.
+
+    Threads may share it. A listed file must come with the same descriptor every time.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.native = _native.new_mappings(count) if NATIVE else None
+        self.python: dict[int, mmap.mmap] = {}
 
 
 def read_table(
@@ -51,6 +67,9 @@ def read_table(
     *,
     fds: NDArray[np.int32] | None = None,
     stat: bool = False,
+    way: int = BUFFERED,
+    mappings: Mappings | None = None,
+    depth: int = 0,
 ) -> Outcome:
     """Run the reads in `rows`, of shape (n, 5), blocking until all have ended.
 
@@ -62,11 +81,22 @@ def read_table(
     With `stat`, each file is stamped after its reads; a directory then fails with EISDIR and any
     other file that is not regular with ESPIPE. A FIFO never blocks.
 
+    A file that cannot be read in the `way` asked for is read BUFFERED. MAPPED cuts rows to the
+    file's size before and after the copy, and keeps the mappings of `fds` in `mappings`. DIRECT
+    changes a descriptor's flags while it reads, so `fds` must then be this thread's alone.
+
+    With `depth`, the C loop leaves files that are not cached open while the system fetches them,
+    and goes on. All threads together leave at most that many.
+
     Raises ValueError, before any read, for a malformed table. The system's errors are never
     raised: they are in `Outcome.got`.
     """
     got = np.empty(len(rows), np.int64)
     stamps = np.zeros((len(files), 3), np.int64) if stat else None
-    read_rows = _native.read_rows if NATIVE else _pyloop.read_rows
-    incomplete, bytes_read = read_rows(blob, starts, files, rows, buffers, fds, got, stamps)
-    return Outcome(incomplete, bytes_read, got, stamps)
+    table = (blob, starts, files, rows, buffers, fds, got, stamps, way)
+    if NATIVE:
+        totals = _native.read_rows(*table, mappings.native if mappings else None, depth)
+    else:
+        totals = _pyloop.read_rows(*table, mappings.python if mappings else None)
+    incomplete, bytes_read, ways = totals
+    return Outcome(incomplete, bytes_read, got, stamps, ways)

@@ -1,0 +1,120 @@
+/* Copies from mapped files.
+ *
+ * A mapping faults past the end of its file, and reads as zeros in the rest of the last page. So
+ * rows are cut to the size found before the copy, and again to the size found after it. */
+#include "_native_ways.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+/* The processor finds the rest of a row by itself, once it has seen the beginning. */
+#define PREFETCH_BYTES 512
+#define PREFETCH_ROWS 2
+#define LINE_BYTES 64
+
+typedef struct {
+    char *bytes;
+    int64_t size;
+} mapping;
+
+struct ns_mappings {
+    size_t count;
+    _Atomic(mapping *) files[];
+};
+
+ns_mappings *ns_mappings_new(size_t count)
+{
+    ns_mappings *kept = calloc(1, sizeof *kept + count * sizeof *kept->files);
+    if (kept != NULL)
+        kept->count = count;
+    return kept;
+}
+
+void ns_mappings_free(ns_mappings *kept)
+{
+    for (size_t i = 0; i < kept->count; i++) {
+        mapping *map = atomic_load(&kept->files[i]);
+        if (map != NULL)
+            munmap(map->bytes, (size_t)map->size);
+        free(map);
+    }
+    free(kept);
+}
+
+/* Return the size of a regular file, or -errno. */
+static int64_t size_of(int fd)
+{
+    struct stat status;
+    while (fstat(fd, &status) < 0) {
+        if (errno != EINTR)
+            return -errno;
+    }
+    return S_ISREG(status.st_mode) ? status.st_size : -ENODEV;
+}
+
+/* Put `fresh` in an empty slot. Return 0 if it is still the caller's to unmap. */
+static int keep(_Atomic(mapping *) *slot, mapping fresh)
+{
+    mapping *none = NULL, *map = malloc(sizeof *map);
+    if (map == NULL)
+        return 0;
+    *map = fresh;
+    if (atomic_compare_exchange_strong(slot, &none, map))
+        return 1;
+    free(map);
+    return 0;
+}
+
+static int64_t within(const ns_row *row, int64_t size)
+{
+    int64_t left = size > row->offset ? size - row->offset : 0;
+    return left < row->length ? left : row->length;
+}
+
+static void copy_rows(ns_run *run, const char *bytes, int64_t size)
+{
+    for (size_t i = 0; i < run->count; i++) {
+        if (i + PREFETCH_ROWS < run->count) {
+            const ns_row *next = &run->rows[i + PREFETCH_ROWS];
+            int64_t length = within(next, size);
+            for (int64_t at = 0; at < length && at < PREFETCH_BYTES; at += LINE_BYTES)
+                __builtin_prefetch(bytes + next->offset + at);
+        }
+        const ns_row *row = &run->rows[i];
+        int64_t length = run->got[i] = within(row, size);
+        if (length > 0)
+            memcpy(row->dest, bytes + row->offset, (size_t)length);
+        run->bytes_read += length;
+    }
+    run->done = run->count;
+}
+
+int ns_read_mapped(ns_run *run, ns_mappings *kept)
+{
+    int64_t size = size_of(run->fd);
+    if (size <= 0 || (int64_t)(size_t)size != size)
+        return 0;
+    size_t listed = (size_t)run->rows->listed;
+    _Atomic(mapping *) *slot = kept != NULL && listed < kept->count ? &kept->files[listed] : NULL;
+    const mapping *map = slot != NULL ? atomic_load(slot) : NULL;
+    if (map != NULL && map->size >= size) {
+        copy_rows(run, map->bytes, size);
+    }
+    else {
+        char *bytes = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, run->fd, 0);
+        if (bytes == MAP_FAILED)
+            return 0;
+        int is_kept = slot != NULL && keep(slot, (mapping){bytes, size});
+        copy_rows(run, bytes, size);
+        if (!is_kept)
+            munmap(bytes, (size_t)size);
+    }
+    int64_t after = size_of(run->fd);
+    for (size_t i = 0; after < size && i < run->count; i++)
+        run->got[i] = after < 0 ? after : within(&run->rows[i], after);
+    return 1;
+}
