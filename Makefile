@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 FUZZ_SECONDS ?= 60
 SOAK_SECONDS ?= 600
 
@@ -14,7 +15,7 @@ CUDA_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,cuda13)
 SIMULATED_CUPY := cupy-cuda13x==14.2.*
 TEST_CUPY := $(if $(CUDA),$(CUDA_EXTRA),$(if $(filter Linux,$(shell uname -s)),simulated))
 
-.PHONY: help demo test test-wide test-all soak fuzz lint build native gpu-check
+.PHONY: help demo test test-wide test-all soak fuzz lint build native bench gpu-check
 .NOTPARALLEL:
 
 help:
@@ -26,6 +27,7 @@ help:
 	@echo "make fuzz               fuzz the .npy and .npz parsers, for FUZZ_SECONDS each"
 	@echo "make lint               run ruff, mypy and import-linter"
 	@echo "make build              rebuild the C read loop in place"
+	@echo "make bench              compare with other loaders; BENCH_ARGS=--help lists the options"
 	@echo "make gpu-check OUT=dir  test and benchmark on a GPU, with the packages of PYTHON"
 
 demo: $(VENV)/.has-package $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
@@ -34,7 +36,7 @@ demo: $(VENV)/.has-package $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
 test: $(VENV)/.has-test $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests --ignore=tests/wide --ignore=tests/soak $(PYTEST_ARGS)
 
-test-wide: $(VENV)/.has-test-all $(TEST_CUPY:%=$(VENV)/.has-%) native
+test-wide: $(VENV)/.has-test-all $(VENV)/.has-plot $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests/wide $(PYTEST_ARGS)
 
 test-all: test test-wide
@@ -58,6 +60,9 @@ build: $(VENV)/.has-package
 
 native: $(BIN)/pip
 	@$(BIN)/python scripts/build_native.py
+
+bench: $(VENV)/.has-test-all $(VENV)/.has-plot $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
+	$(BIN)/python -m bench $(BENCH_ARGS)
 
 gpu-check:
 	$(if $(OUT),,$(error Name a folder for the results: make gpu-check OUT=folder))

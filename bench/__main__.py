@@ -1,68 +1,111 @@
-"""Compare npystream with its peers on float32 files in a warm page cache."""
+"""Compare npystream with its peers, and with the machine's limit.
+
+Each loader's first two batches are checked against np.load. A short calibration then keeps its
+fastest mode and sizes its share of the data to about 0.35 s; npystream and the limit read all of
+it. Of cold rows, everyone reads the same sixteenth. Short warm passes are repeated. The loaders
+take turns, and mincore checks the page cache before each turn. The clock stops at the last batch.
+It leaves out a peer's set-up (starting workers, building a pipeline), but includes making
+npystream's reader. Over cached rows, readers and memory maps last from pass to pass.
+"""
 
 import argparse
-import importlib
 import json
 import math
+import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from bench import _report
+from bench._gpu import placement
+from bench._job import simulated
+from bench._latency import waits
 from bench._memory import growth
 from bench._peers import PEERS
-from bench._report import environment, print_memory, print_service, print_speed
-from bench._service import serve
 from bench._speed import compare
-from bench._workloads import WORKLOADS
+from bench._workloads import GPU_WORKLOADS, WORKLOADS
 
 
-def _parser() -> argparse.ArgumentParser:
-    workloads = [*WORKLOADS, "memory", "service"]
-    loaders = sorted({peer.loader for peer in PEERS if peer.module != "npystream"})
+def _serve(data: Path, scale: float, rounds: int) -> dict[str, Any]:
+    from bench._service import serve  # It needs aiofiles, which no other group does.
+
+    return serve(data, scale, rounds)
+
+
+_OTHERS = {
+    "latency": (waits, _report.print_latency),
+    "memory": (growth, _report.print_memory),
+    "service": (_serve, _report.print_service),
+    "gpu-numa": (placement, lambda result: print(f"NUMA placement: {result}")),
+}
+_GROUPS = {
+    "cpu": [*WORKLOADS, "latency", "memory", "service"],
+    "cuda": [*GPU_WORKLOADS, "gpu-numa"],
+}
+
+
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    groups = [*_GROUPS["cpu"], *_GROUPS["cuda"]]
+    loaders = sorted({peer.loader for peer in PEERS if peer.rival})
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=workloads, default=workloads, help="default: all")
+    add("--device", choices=_GROUPS, default="cpu", help="which workloads run by default")
+    add("--workloads", nargs="*", choices=groups, help="name none to only report on --json")
     add("--peers", nargs="*", choices=loaders, default=loaders, help="default: all")
-    add("--rounds", type=int, default=5, help="timed passes of each peer (default: 5)")
+    add("--rounds", type=int, default=3, help="timed turns of each peer (default: 3)")
     add("--scale", type=float, default=1.0, help="multiplies the number of samples (default: 1)")
-    add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
-    return parser
+    add("--data", type=Path, metavar="DIR", help="keep the data (8 GiB) here, and reuse it")
+    add("--json", type=Path, metavar="FILE", help="update the groups that ran in FILE")
+    add("--chart", type=Path, metavar="FILE", help="draw the results as a .png or .svg")
+    options = parser.parse_args(arguments)
+    if options.rounds < 1 or not 0 < options.scale < math.inf:
+        parser.error("--rounds and --scale must be positive")
+    for file in filter(None, (options.json, options.chart)):
+        if not file.parent.is_dir():
+            parser.error(f"there is no folder {file.parent}")
+    if options.chart and (
+        options.chart.suffix not in (".png", ".svg") or not find_spec("matplotlib")
+    ):
+        parser.error("--chart needs matplotlib, and a name that ends in .png or .svg")
+    if options.workloads is None:
+        options.workloads = _GROUPS[options.device]
+    if not options.workloads and not (options.json and options.json.exists()):
+        parser.error("name a workload, or earlier results with --json")
+    return options
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the chosen workloads. A wrong batch is a failure; a missed goal is only reported."""
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    if options.rounds < 1 or not 0 < options.scale < math.inf:
-        parser.error("--rounds and --scale must be positive")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
+    options = _options(arguments)
+    peers = [peer for peer in PEERS if not peer.rival or peer.loader in options.peers]
+    results: dict[str, Any] = {"versions": {}, "groups": {}}
+    if options.json and options.json.exists():
+        results |= json.loads(options.json.read_text())
+    if simulated():
+        print("SIMULATED: these figures say nothing of a GPU's speed")
+    kept = options.data and nullcontext(options.data)
+    with kept or tempfile.TemporaryDirectory(prefix="npystream-bench-") as folder:
+        sizes = Path(folder).resolve(), options.scale, options.rounds
+        for name in options.workloads:
+            if name in _OTHERS:
+                measure, show = _OTHERS[name]
+                result = measure(*sizes)
+            else:
+                show = _report.print_speed
+                result = compare((WORKLOADS | GPU_WORKLOADS)[name], peers, *sizes)
+            show(result)
+            results["groups"][name] = {**result, "simulated": simulated()}
+            machine = _report.environment()
+            results |= {**machine, "versions": results["versions"] | machine["versions"]}
+            if options.json:  # after every group, so that an interrupted run keeps what it has
+                options.json.write_text(json.dumps(results, indent=2) + "\n")
+    _report.print_goals(results["groups"])
+    if options.chart:
+        from bench._chart import draw
 
-    chosen = [WORKLOADS[name] for name in options.workloads if name in WORKLOADS]
-    peers = [
-        peer
-        for peer in PEERS
-        if any(map(peer.reads, chosen))
-        and (peer.module == "npystream" or peer.loader in options.peers)
-    ]
-    for peer in peers:
-        try:
-            importlib.import_module(peer.module)
-        except ImportError as error:
-            parser.error(f"{peer.loader}: {error}; install it, or choose others with --peers")
-
-    results = {**environment(peers), "rounds": options.rounds}
-    results |= {"speed": [], "memory": None, "service": None}
-    for workload in chosen:
-        results["speed"].append(compare(workload.scaled(options.scale), peers, options.rounds))
-        print_speed(results["speed"][-1])
-    if "memory" in options.workloads:
-        results["memory"] = growth(options.scale, options.rounds)
-        print_memory(results["memory"])
-    if "service" in options.workloads:
-        results["service"] = serve(options.scale, options.rounds)
-        print_service(results["service"])
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,23 @@
-"""PyTorch's usual way to shuffled rows: a map-style dataset over a memory map."""
+"""PyTorch's usual way: a map-style dataset, and workers that last from pass to pass."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from bench._job import Job, MissingError
+
+
+class _Files(Dataset[torch.Tensor]):
+    def __getitem__(self, path: Any) -> torch.Tensor:
+        return torch.from_numpy(np.load(path))
+
 
 class _MappedRows(Dataset[torch.Tensor]):
     def __init__(self, path: str) -> None:
         self._path = path
-        self._length = len(np.load(path, mmap_mode="r"))
         self._rows: Any = None
-
-    def __len__(self) -> int:
-        return self._length
 
     def __getitem__(self, index: int) -> torch.Tensor:
         if self._rows is None:
@@ -25,11 +27,30 @@ class _MappedRows(Dataset[torch.Tensor]):
         return torch.from_numpy(self._rows[index])
 
 
-@cache
-def loader(path: str, batch_size: int) -> DataLoader[torch.Tensor]:
-    """Return a loader whose two workers and their maps last from pass to pass, as in training.
+def run(job: Job, workers: int, gpu: bool) -> None:
+    """Make a pass, once the workers have started. Memory is pinned only for a GPU."""
+    if gpu and not torch.cuda.is_available():
+        raise MissingError("this PyTorch finds no GPU")
 
-    Memory is not pinned, since that only helps a copy to a GPU.
-    """
-    rows = _MappedRows(path)
-    return DataLoader(rows, batch_size, shuffle=True, num_workers=2, persistent_workers=True)
+    def start() -> DataLoader[torch.Tensor]:
+        dataset = _MappedRows(job.paths[0]) if job.rows else _Files()
+        loader = DataLoader(
+            dataset,
+            job.batch_size,
+            sampler=[],
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=gpu,
+        )
+        for _ in range(2):  # The second empty pass waits for an answer from every worker.
+            list(loader)
+        return loader
+
+    loader = job.keep("loader", start)
+    loader.sampler[:] = job.order().tolist() if job.rows else job.paths
+    job.begin()
+    for batch in loader:
+        job.consume(batch.cuda(non_blocking=True) if gpu else batch.numpy())
+    if gpu:
+        torch.cuda.synchronize()
+        job.consume(None)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bench._job import Job
 from bench._peers import stream
 from bench._workloads import WORKLOADS, file_paths, written
 from npystream.cli._system import peak_memory
@@ -18,7 +19,7 @@ _SMALL = replace(WORKLOADS["128KiB"], batches=32)
 
 def _stream_and_report(folder: str, count: int, batch_size: int) -> None:
     paths = file_paths(folder, count)
-    stream(paths, batch_size, lambda _batch: None)
+    stream(Job(paths, batch_size, count, lambda _batch: None))
     path_bytes = sys.getsizeof(paths) + sum(map(sys.getsizeof, paths))
     print(json.dumps(peak_memory() - path_bytes))
 
@@ -28,17 +29,17 @@ def _peak_in_new_process(folder: str, count: int, batch_size: int) -> int:
     return int(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
 
 
-def growth(scale: float, rounds: int) -> dict[str, Any]:
+def growth(data: Path, scale: float, rounds: int) -> dict[str, Any]:
     """Measure npystream's median peak resident memory, less the caller's list of paths."""
     small = _SMALL.scaled(scale)
     large = small.scaled(10)
-    with written(large) as folder:
-        peaks = [
-            statistics.median_low(
-                _peak_in_new_process(folder, size.files, size.batch_size) for _ in range(rounds)
-            )
-            for size in (small, large)
-        ]
+    folder = written(large, data)
+    peaks = [
+        statistics.median_low(
+            _peak_in_new_process(folder, size.files, size.batch_size) for _ in range(rounds)
+        )
+        for size in (small, large)
+    ]
     return {
         "file_bytes": small.sample_bytes,
         "batch_size": small.batch_size,

@@ -3,7 +3,6 @@
 import os
 import platform
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +13,14 @@ from rich.console import Console
 from rich.table import Table
 
 import npystream as ns
-from bench._peers import CORES, Peer
+from bench._job import CORES
+
+CELLS = {
+    "4KiB": "4 KiB files",
+    "128KiB": "128 KiB files",
+    "16MiB": "16 MiB files",
+    "rows": "shuffled 4 KiB rows",
+}
 
 
 def _cpu_model() -> str:
@@ -25,11 +31,11 @@ def _cpu_model() -> str:
     return platform.processor()
 
 
-def environment(peers: Sequence[Peer]) -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     """Describe the hardware and software, leaving out whatever would identify the machine."""
     with ns.Engine(device="cpu") as engine:
         native = engine.native
-    modules = sorted({"numpy", *(peer.module for peer in peers)} - {"npystream"})
+    modules = {"numpy", "torch", "nvidia.dali", "cupy", "kvikio"} & sys.modules.keys()
     return {
         "hardware": {
             "cpu": _cpu_model(),
@@ -41,7 +47,8 @@ def environment(peers: Sequence[Peer]) -> dict[str, Any]:
         "versions": {
             "python": platform.python_version(),
             "npystream": version("npystream"),
-            **{module: sys.modules[module].__version__ for module in modules},
+            **{module: sys.modules[module].__version__ for module in sorted(modules)},
+            **({"spdl": version("spdl")} if "spdl.io" in sys.modules else {}),
         },
         "native": native,
     }
@@ -50,7 +57,7 @@ def environment(peers: Sequence[Peer]) -> dict[str, Any]:
 def print_speed(result: dict[str, Any]) -> None:
     """Print one workload's table, and npystream's ratios against their goals."""
     table = Table("loader", "mode", box=box.SIMPLE_HEAD)
-    for heading in ("GB/s", "slowest - fastest", "samples/s"):
+    for heading in ("GB/s", "slowest - fastest", "samples/s", "samples"):
         table.add_column(heading, justify="right")
     for row in result["peers"]:
         table.add_row(
@@ -59,15 +66,52 @@ def print_speed(result: dict[str, Any]) -> None:
             f"{row['gb_per_s']:.3f}",
             f"{row['gb_per_s_min']:.3f} - {row['gb_per_s_max']:.3f}",
             f"{row['samples_per_s']:,.0f}",
+            f"{row['samples']:,}",
         )
     samples = f"{result['samples']:,} {'rows' if result['samples'] > result['files'] else 'files'}"
     print(f"{result['workload']}: {samples}, batches of {result['batch_size']}")
     Console().print(table)
-    for loader, ratio in result["speedup"].items():
-        goal = result["goal"].get(loader)
-        verdict = f" (goal {goal}x: {'met' if ratio >= goal else 'MISSED'})" if goal else ""
-        print(f"  npystream / {loader}: {ratio:.2f}x{verdict}")
+    for loader, reason in result["missing"].items():
+        print(f"  {loader} is missing: {reason}")
+    cache = result["cache"]
+    print(f"  cached before a pass: {cache['least']:.0%} to {cache['most']:.0%}")
+    if result["best_peer"]:
+        print(f"  best peer: {result['best_peer']}")
+    for key in {**result["speedup"], **result["goal"]}:
+        if key in result["goal"] or " / " not in key:
+            print(f"  npystream {'' if ' / ' in key else '/ '}{key}: {_ratio(result, key)}")
     print(flush=True)
+
+
+def _ratio(result: dict[str, Any] | None, key: str) -> str:
+    if result is None or key not in result["speedup"]:
+        return "not measured"
+    ratio, goal = result["speedup"][key], result["goal"].get(key)
+    verdict = "met" if goal and ratio >= goal else "MISSED"
+    if not result["cache"]["as_intended"]:
+        verdict = "VOID, wrong cache state"
+    return f"{ratio:.2f}x" + (f" (goal {goal}x: {verdict})" if goal else "")
+
+
+def print_goals(groups: dict[str, Any]) -> None:
+    """Print npystream against the best peer of each cell, if any cell has been measured."""
+    table = Table("against the best peer", "warm", "cold", box=box.SIMPLE_HEAD)
+    for name, title in CELLS.items():
+        cells = groups.get(name), groups.get(f"{name}-cold")
+        if any(cells):
+            table.add_row(title, *(_ratio(cell, "best peer") for cell in cells))
+            if name == "rows":
+                table.add_row("  mmap=True", *(_ratio(c, "mmap=True / best peer") for c in cells))
+    if table.rows:
+        Console().print(table)
+
+
+def print_latency(result: dict[str, Any]) -> None:
+    """Print figures that should stay under a goal."""
+    for title, row in result.items():
+        spread = f"{row['min']:.2f} - {row['max']:.2f}"
+        verdict = "met" if row["median"] < row["goal"] else "MISSED"
+        print(f"{title}: {row['median']:.2f} ({spread}; goal under {row['goal']}: {verdict})")
 
 
 def print_memory(result: dict[str, Any]) -> None:

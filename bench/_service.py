@@ -17,6 +17,7 @@ import aiofiles
 import numpy as np
 
 import npystream as ns
+from bench._limit import warm
 from bench._workloads import KIB, MIB, Workload, file_paths, written
 from npystream.cli._system import peak_memory
 
@@ -147,13 +148,14 @@ def _peak_in_new_process(folder: str, files: int, count: int) -> int:
     return int(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
 
 
-def serve(scale: float, rounds: int) -> dict[str, Any]:
+def serve(data: Path, scale: float, rounds: int) -> dict[str, Any]:
     """Measure all in turns, on asyncio. Percentiles are over the calls of all rounds."""
     bulk, counts = _BULK.scaled(scale), [_CONCURRENT, 10 * _CONCURRENT]
-    with written(_SMALL) as small_folder, written(bulk) as folder:
-        paths = file_paths(small_folder, _SMALL.files), file_paths(folder, bulk.files)
-        durations, rates = asyncio.run(_take_turns(*paths, _TURN * scale, rounds))
-        growth = [_peak_in_new_process(folder, bulk.files, count) for count in counts]
+    small_folder, folder = written(_SMALL, data), written(bulk, data)
+    paths = file_paths(small_folder, _SMALL.files), file_paths(folder, bulk.files)
+    warm(paths[0] + paths[1])
+    durations, rates = asyncio.run(_take_turns(*paths, _TURN * scale, rounds))
+    growth = [_peak_in_new_process(folder, bulk.files, count) for count in counts]
     p99 = {name: float(np.percentile(times, 99)) for name, times in durations.items()}
     median = {name: statistics.median(times) for name, times in durations.items()}
     return {

@@ -1,39 +1,51 @@
-"""Timing the peers, in turns, on one workload."""
+"""Timing the peers, in turns, on one workload. ``python -m bench --help`` states the method."""
 
 import gc
+import importlib
+import os
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench._peers import Peer
+from bench._job import CORES, Job, MissingError, Peer
+from bench._limit import evict, resident, warm
 from bench._workloads import Workload, file_paths, load, written
 
+_PASS = 0.35
+"""Seconds for each peer in each round."""
 
-def verify(peer: Peer, paths: list[str], batch_size: int) -> None:
-    """Stop the run unless the peer gives every sample's bits once, in contiguous batches.
+
+def verify(peer: Peer, job: Job) -> None:
+    """Stop the run unless the peer gives the job's samples once each, in contiguous batches.
 
     They must be in order, or out of it if the peer shuffles.
     """
-    rows = np.asarray(np.load(paths[0], mmap_mode="r")) if peer.task == "rows" else None
-    everything = list(range(len(paths) if rows is None else len(rows)))
+    rows = np.asarray(np.load(job.paths[0], mmap_mode="r")) if job.rows else None
     seen: list[int] = []
 
     def sample(index: int) -> NDArray[Any]:
-        return (load(paths[index]) if rows is None else rows[index])[peer.region or ...]
+        return (load(job.paths[index]) if rows is None else rows[index])[peer.region or ...]
 
     # A shuffled sample is known by its first values, which are random.
-    known = {sample(index)[:4].tobytes(): index for index in everything if peer.shuffles}
+    asked = job.order().tolist() if peer.shuffles else []
+    known = {sample(index)[:4].tobytes(): index for index in asked}
 
-    def check(batch: NDArray[Any]) -> None:
-        indices = everything[len(seen) : len(seen) + batch_size]
+    def check(batch: Any) -> None:
+        if batch is None:  # the end of a pass whose copies were still queued
+            return
+        if not isinstance(batch, np.ndarray):
+            batch = batch.get() if hasattr(batch, "get") else batch.cpu().numpy()
+        indices = list(range(len(seen), min(len(seen) + job.batch_size, job.count)))
         if peer.shuffles:
-            indices = [known.get(row[:4].tobytes(), 0) for row in batch[:batch_size]]
+            indices = [known.get(row[:4].tobytes(), 0) for row in batch[: job.batch_size]]
         expected = np.stack([sample(index) for index in indices])
+        expected = expected.astype(expected.dtype.newbyteorder("="), copy=False)
         layout = (batch.dtype, batch.shape, batch.flags.c_contiguous)
         if (
             layout != (expected.dtype, expected.shape, True)
@@ -42,67 +54,161 @@ def verify(peer: Peer, paths: list[str], batch_size: int) -> None:
             raise SystemExit(f"{peer.loader} ({peer.mode}): wrong batch at sample {len(seen)}")
         seen.extend(indices)
 
-    peer.run(paths, batch_size, check)
-    if sorted(seen) != everything:
+    peer.run(replace(job, consume=check, checking=True))
+    if not len(seen) == len(set(seen)) == job.count:
         raise SystemExit(
             f"{peer.loader} ({peer.mode}): {len(seen)} samples, {len(set(seen))} of them "
-            f"distinct, expected {len(everything)}"
+            f"distinct, expected {job.count}"
         )
-    if peer.shuffles and seen == everything:
+    if peer.shuffles and seen == sorted(seen):
         raise SystemExit(f"{peer.loader} ({peer.mode}): the samples were not shuffled")
 
 
-def _seconds(peer: Peer, paths: list[str], batch_size: int) -> float:
-    """Time one pass from construction to the last batch. Shutting down is not counted."""
-    arrivals: list[float] = []
-    gc.collect()  # So that no peer pays for the one before it.
-    start = time.perf_counter()
-    peer.run(paths, batch_size, lambda _batch: arrivals.append(time.perf_counter()))
-    return arrivals[-1] - start
+@dataclass
+class _Entry:
+    peer: Peer
+    whole: Job
+    count: int
+    rates: list[float] = field(default_factory=list)
+    cached: list[float] = field(default_factory=list)
+
+    def job(self, count: int) -> Job:
+        return replace(self.whole, paths=self.whole.paths[:count], count=count)
+
+    def rate(self, seconds: float) -> float:
+        """Give the samples a second of one cold pass, or of warm ones over about ``seconds``."""
+        job, last = self.job(self.count), [0.0]
+        job.consume = lambda _batch: last.__setitem__(0, time.perf_counter())
+        if job.cold:
+            if job.rows:
+                job.release()  # Mapped pages cannot be evicted.
+            evict(job.paths)
+        else:
+            warm(job.paths)
+        self.cached.append(resident(job.paths))
+        gc.collect()  # So that no peer pays for the one before it.
+        spent, passes, end = 0.0, 0, time.perf_counter() + seconds / 2
+        while not passes or (not job.cold and time.perf_counter() < end):
+            job.begin()
+            self.peer.run(job)
+            spent, passes = spent + last[0] - job.started, passes + 1
+        if job.cold and job.rows:
+            job.release()
+        return passes * self.count / spent
 
 
-def compare(workload: Workload, peers: Sequence[Peer], rounds: int) -> dict[str, Any]:
-    """Measure the peers that can read it, and npystream against each loader's best mode."""
-    peers = [peer for peer in peers if peer.reads(workload)]
-    seconds: dict[Peer, list[float]] = {peer: [] for peer in peers}
-    with written(workload) as folder, ExitStack() as stack:
-        paths = file_paths(folder, workload.files, archived=bool(workload.archive))
-        # These passes also warm the page cache and whatever a peer loads on first use.
-        for peer in peers:
-            stack.callback(peer.release)
-            verify(peer, paths, workload.batch_size)
-        for turn in range(rounds):
-            first = turn % len(peers)
-            for peer in (*peers[first:], *peers[:first]):
-                seconds[peer].append(_seconds(peer, paths, workload.batch_size))
+def _calibrate(entry: _Entry, seconds: float) -> float:
+    """Check a peer's output, set its share of the data, and give its rough rate."""
+    peer, whole, size = entry.peer, entry.whole, entry.whole.batch_size
+    importlib.import_module(peer.module)
+    verify(peer, entry.job(min(2 * size, whole.count)))
+    if whole.cold and whole.rows:
+        # Each read caches its neighbours, so only equal shares compare.
+        entry.count = max(whole.count // size // 16, 1) * size
+        return entry.rate(0)
+    if not peer.rival:
+        return 0.0 if whole.cold else entry.rate(0)
+    least = min(max(2 * CORES, 8) * size, whole.count)  # enough to occupy its workers
+    entry.count = whole.count if whole.rows and peer.module == "numpy" else least
+    rate = entry.rate(0)
+    if whole.rows:
+        rate = entry.rate(0)  # now that its pages are mapped
+    entry.count = min(max(int(rate * seconds) // size * size, least), whole.count)
+    return rate
 
+
+def _summary(workload: Workload, entries: list[_Entry]) -> dict[str, Any]:
     rows = []
-    best: dict[str, float] = {}
-    for peer, times in seconds.items():
-        values = range(workload.sample_bytes // 4)[peer.region or slice(None)]
-        gigabytes = workload.samples * len(values) * 4 / 1e9
-        median = statistics.median(times)
-        best[peer.loader] = min(median, best.get(peer.loader, median))
+    for entry in entries:
+        values = range(workload.sample_bytes // 4)[entry.peer.region or slice(None)]
+        gigabytes, median = len(values) * 4 / 1e9, statistics.median(entry.rates)
         rows.append(
             {
-                "loader": peer.loader,
-                "mode": peer.mode,
-                "gb_per_s": gigabytes / median,
-                "gb_per_s_min": gigabytes / max(times),
-                "gb_per_s_max": gigabytes / min(times),
-                "samples_per_s": workload.samples / median,
-                "seconds": times,
+                "loader": entry.peer.loader,
+                "mode": entry.peer.mode,
+                "gb_per_s": gigabytes * median,
+                "gb_per_s_min": gigabytes * min(entry.rates),
+                "gb_per_s_max": gigabytes * max(entry.rates),
+                "samples_per_s": median,
+                "samples": entry.count,
             }
         )
-    del best["npystream"]  # for which the default counts, not the best mode
-    ours = statistics.median(next(t for p, t in seconds.items() if p.loader == "npystream"))
+    ours, others = {}, {}
+    for row in rows:
+        loader, rate = row["loader"], row["samples_per_s"]
+        if loader == "npystream":
+            ours["" if row["mode"] == "default" else f"{row['mode']} / "] = rate
+        else:
+            others[loader] = (min if loader == "limit" else max)(rate, others.get(loader, rate))
+    best = max((e.peer.loader for e in entries if e.peer.rival), key=others.get, default=None)
+    if best:
+        others["best peer"] = others[best]
+    cached = [share for entry in entries for share in entry.cached]
+    least, most = min(cached), max(cached)
+    as_intended = 0 <= least <= most <= 0.05 if workload.cold else least >= 0.95
+    return {
+        "peers": rows,
+        "best_peer": best,
+        "speedup": {mode + name: a / b for mode, a in ours.items() for name, b in others.items()},
+        "cache": {"least": least, "most": most, "as_intended": as_intended},
+    }
+
+
+def compare(
+    workload: Workload, peers: Sequence[Peer], data: Path, scale: float, rounds: int
+) -> dict[str, Any]:
+    """Measure the peers that can read it, and npystream against each loader's best mode."""
+    workload, seconds = workload.scaled(scale), _PASS * min(scale, 1)
+    entries: list[_Entry] = []
+    missing: dict[str, str] = {}
+    fastest: dict[str, tuple[float, _Entry]] = {}
+    for peer in peers:
+        if peer.task != workload.task or (
+            workload.archive and peer.loader not in ("npystream", "np.load")
+        ):
+            continue
+        folder = written(workload, data, peer.variant)
+        if workload.cold and not entries:
+            os.sync()  # Dirty pages cannot be evicted.
+        paths = file_paths(folder, workload.files, archived=bool(workload.archive))
+        size = peer.batch_size or workload.batch_size
+        job = Job(paths, size, workload.samples, rows=peer.task == "rows", cold=workload.cold)
+        entry = _Entry(peer, job, job.count)
+        try:
+            rate = _calibrate(entry, seconds)
+        except (ImportError, MissingError, RuntimeError) as error:
+            if not peer.rival and peer.mode != "kvikio":
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            missing[peer.loader if peer.rival else f"npystream, {peer.mode}"] = (
+                f"{peer.mode}: {reason}"
+            )
+            job.release()
+            continue
+        if not peer.rival:
+            entries.append(entry)
+            continue
+        previous = fastest.setdefault(peer.loader, (rate, entry))
+        if previous[1] is not entry:
+            slower, fastest[peer.loader] = sorted([previous, (rate, entry)], key=lambda x: x[0])
+            slower[1].whole.release()
+    entries += [entry for _, entry in fastest.values()]
+    try:
+        for turn in range(rounds):
+            first = turn % len(entries)
+            for entry in (*entries[first:], *entries[:first]):
+                entry.rates.append(entry.rate(seconds))
+    finally:
+        for entry in entries:
+            entry.whole.release()
     return {
         "workload": workload.name,
         "files": workload.files,
         "samples": workload.samples,
         "sample_bytes": workload.sample_bytes,
         "batch_size": workload.batch_size,
-        "peers": rows,
-        "speedup": {loader: theirs / ours for loader, theirs in best.items()},
+        "rounds": rounds,
+        **_summary(workload, entries),
+        "missing": missing,
         "goal": dict(workload.goals),
     }

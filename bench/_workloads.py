@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +15,7 @@ MEMBER = "x"
 SLAB = np.s_[MIB // 2 : MIB // 2 + MIB // 16]
 """A sixteenth of a 4 MiB file's values, from its middle on."""
 
-Task = Literal["files", "rows", "shuffle", "slab"]
+Task = Literal["files", "rows", "shuffle", "slab", "batches", "layouts", "gpu", "threads"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,9 @@ class Workload:
 
     Attributes:
         batches: Whole batches only, since DALI fills a short one by starting over.
-        goals: For each loader, how many times its speed npystream aims for.
+        goals: The least ratios of speed to aim for. ``"a"`` is npystream's default over the best
+            mode of loader a, and ``"m / a"`` is npystream's mode m over the same.
+        cold: Whether the files are dropped from the page cache before every pass.
         archive: How each array is kept in an ``.npz`` of its own; ``None`` for ``.npy`` files.
         task: Chooses the peers. For ``"rows"`` one file holds all samples; else each is a file.
     """
@@ -37,6 +38,7 @@ class Workload:
     goals: Mapping[str, float]
     archive: Literal["stored", "deflated"] | None = None
     task: Task = "files"
+    cold: bool = False
 
     @property
     def samples(self) -> int:
@@ -51,18 +53,51 @@ class Workload:
         return replace(self, batches=max(round(self.batches * scale), 1))
 
 
+_SMALL = Workload("4KiB", 4 * KIB, 256, 128, {"best peer": 4.0, "dali": 2.5, "limit": 0.85})
+_MEDIUM = Workload("128KiB", 128 * KIB, 64, 128, {"best peer": 3.0, "dali": 2.0, "limit": 0.85})
+_LARGE = Workload("16MiB", 16 * MIB, 4, 24, {"best peer": 1.6, "dali": 1.2, "limit": 0.85})
+_ROW_GOALS = {"best peer": 0.6, "mmap=True / best peer": 1.2, "dataloader": 8.0}
+_ROWS = Workload("rows", 4 * KIB, 256, 512, _ROW_GOALS, task="rows")
+_BATCH_GOALS = {"batch 8 / limit": 0.85, "batch 256 / limit": 0.85}
+_LAYOUT_GOALS = {"complex64 / native": 0.95, "big-endian / native": 0.7, "fortran / native": 0.35}
+_GPU_GOALS = {"limit": 0.9, "dataloader": 3.0}
+# Near-linear is taken as three quarters of linear.
+_THREAD_GOALS = {f"{count} threads / 1 thread": 0.75 * count for count in (2, 4, 8)}
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("4KiB", 4 * KIB, batch_size=256, batches=156, goals={"dali": 2.5}),
-        Workload("128KiB", 128 * KIB, batch_size=64, batches=125, goals={"dali": 2.0}),
-        Workload("16MiB", 16 * MIB, batch_size=4, batches=24, goals={"dali": 1.2}),
+        _SMALL,
+        _MEDIUM,
+        _LARGE,
+        _ROWS,
+        Workload("batches-4KiB", 4 * KIB, 256, 128, _BATCH_GOALS, task="batches"),
+        Workload("batches-128KiB", 128 * KIB, 256, 32, _BATCH_GOALS, task="batches"),
+        Workload("layouts", 128 * KIB, 64, 32, _LAYOUT_GOALS, task="layouts"),
         Workload("npz", 128 * KIB, 64, 32, goals={"np.load": 2.0}, archive="stored"),
-        Workload("npz-deflated", 128 * KIB, 64, 32, goals={"np.load": 1.5}, archive="deflated"),
-        Workload("rows", 4 * KIB, 256, 512, goals={"dataloader": 8.0}, task="rows"),
+        Workload("npz-deflated", 128 * KIB, 64, 16, goals={"np.load": 1.5}, archive="deflated"),
         Workload("shuffle", 4 * KIB, 256, 128, goals={"unshuffled": 0.85}, task="shuffle"),
         Workload("slab", 4 * MIB, 8, 32, goals={"whole file": 6.0}, task="slab"),
+        *(
+            replace(warm, name=f"{warm.name}-cold", goals={"best peer": goal}, cold=True)
+            for warm, goal in ((_SMALL, 1.8), (_MEDIUM, 2.0), (_LARGE, 1.3), (_ROWS, 2.0))
+        ),
     )
+}
+GPU_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        replace(_SMALL, name="gpu-4KiB", goals={}, task="gpu"),
+        replace(_MEDIUM, name="gpu-128KiB", goals=_GPU_GOALS, task="gpu"),
+        replace(_LARGE, name="gpu-16MiB", goals=_GPU_GOALS, task="gpu"),
+        replace(_SMALL, name="gpu-threads", goals=_THREAD_GOALS, task="threads"),
+    )
+}
+_VARIANTS = {
+    "float32": lambda sample: sample,
+    "complex64": lambda sample: sample.view(np.complex64),
+    "big-endian": lambda sample: sample.astype(">f4"),
+    "fortran": np.asfortranarray,
 }
 
 
@@ -80,12 +115,13 @@ def load(path: str) -> NDArray[Any]:
         return archive[MEMBER]
 
 
-def _save(path: str, workload: Workload, rng: np.random.Generator) -> None:
+def _save(path: str, workload: Workload, variant: str, rng: np.random.Generator) -> None:
     count = workload.sample_bytes // 4
     if workload.task == "rows":
         np.save(path, rng.random((workload.samples, count), dtype=np.float32))
     elif workload.archive is None:
-        np.save(path, rng.random(count, dtype=np.float32))
+        shape = (128, 256) if workload.sample_bytes == 128 * KIB else count
+        np.save(path, _VARIANTS[variant](rng.random(shape, dtype=np.float32)))
     elif workload.archive == "stored":
         np.savez(path, **{MEMBER: rng.random(count, dtype=np.float32)})
     else:
@@ -94,16 +130,21 @@ def _save(path: str, workload: Workload, rng: np.random.Generator) -> None:
         np.savez_compressed(path, **{MEMBER: rng.poisson(brightness).astype(np.float32)})
 
 
-@contextmanager
-def written(workload: Workload) -> Iterator[str]:
-    """Write the workload's files into a temporary folder, yield it, and remove it."""
-    needed = workload.samples * workload.sample_bytes + workload.files * 4 * KIB
-    if needed > shutil.disk_usage(tempfile.gettempdir()).free:
-        raise SystemExit(f"{workload.name} needs {needed // MIB} MiB; set TMPDIR or lower --scale")
-    rng = np.random.default_rng(0)
-    with tempfile.TemporaryDirectory(prefix="npystream-bench-") as folder:
-        for path in file_paths(folder, workload.files, archived=bool(workload.archive)):
-            _save(path, workload, rng)
+def written(workload: Workload, data: Path, variant: str = "float32") -> str:
+    """Give the workload's folder under ``data``, after writing whichever files it lacks."""
+    kind = f"{workload.samples}-rows" if workload.task == "rows" else workload.archive or "files"
+    folder = data / f"{workload.sample_bytes}-{variant}-{kind}"
+    folder.mkdir(parents=True, exist_ok=True)
+    record = folder / "complete"  # written last, so that an interrupted run is redone
+    done = int(record.read_text()) if record.exists() else 0
+    if done < workload.files:
+        needed = (workload.samples - done) * (workload.sample_bytes + 4 * KIB)
+        if needed > shutil.disk_usage(folder).free:
+            raise SystemExit(f"{workload.name} needs {needed // MIB} MiB; see --data and --scale")
+        rng = np.random.default_rng(done)
+        for path in file_paths(str(folder), workload.files, archived=bool(workload.archive))[done:]:
+            _save(path, workload, variant, rng)
         if needed > 100 * MIB:
             os.sync()  # Otherwise write-back competes with whichever peer goes first.
-        yield folder
+        record.write_text(str(workload.files))
+    return str(folder)

@@ -1,7 +1,8 @@
 """Run the GPU tests and benchmark with the packages already installed, within eight minutes.
 
 Every step has a time limit, and one that fails does not stop the rest. The folder receives
-summary.txt, hardware.txt, tests.log, run.log and one JSON file for each benchmark.
+summary.txt, hardware.txt, tests.log, run.log bench.log, bench.json (the
+goals against the limits and the peers) and diagnosis.json (from `npystream bench`).
 """
 
 import argparse
@@ -21,14 +22,14 @@ from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
 REQUIRED = ["anyio", "cupy", "numpy", "pytest", "pytest_asyncio", "rich", "typer"]
-# File size: the shape of one complex64 sample, the number of files, the batch size.
-BENCHMARKS = {
-    "4KiB": ("16,32", 20_000, 256),
-    "128KiB": ("128,128", 4096, 64),
-    "16MiB": ("1024,2048", 64, 4),
-}
-# Seconds. The probe runs twice, as does nvidia-smi; the worst case is 460.
-PROBE_LIMIT, BUILD_LIMIT, TEST_LIMIT, BENCHMARK_LIMIT = 10, 30, 225, 55
+GROUPS = {"gpu-128KiB": 50, "gpu-16MiB": 50, "gpu-4KiB": 45, "gpu-threads": 25, "gpu-numa": 15}
+"""The groups of `python -m bench`, each with its limit in seconds."""
+# Seconds. The probe runs once and nvidia-smi twice; with GROUPS, the worst case is 465.
+PROBE_LIMIT, BUILD_LIMIT, TEST_LIMIT, DIAGNOSIS_LIMIT = 10, 25, 190, 35
+ON_SIMULATOR = (
+    "import runpy, sys; sys.path.append('tests'); import cudasim; cudasim.install(); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 def run(command: list[str], limit: int, output: TextIO, errors: TextIO) -> str:
@@ -86,40 +87,64 @@ def describe_hardware(output: TextIO) -> None:
     print(*sorted(packages), sep="\n", file=output)
 
 
-def check(out: Path) -> bool:
+def check(out: Path, data: str, simulated: bool) -> bool:
     """Run every step, and say whether all of them passed."""
     out.mkdir(parents=True, exist_ok=True)
+    (out / "bench.json").unlink(missing_ok=True)  # It would be merged with this run's.
+    mark = "SIMULATED " if simulated else ""
     with (out / "hardware.txt").open("w") as hardware:
+        print(f"{mark}gpu-check", file=hardware, flush=True)
         describe_hardware(hardware)
 
     with (out / "summary.txt").open("w") as summary, (out / "run.log").open("w") as log:
 
-        def step(name: str, arguments: str, limit: int, output: TextIO, errors: TextIO) -> bool:
+        def step(
+            name: str, arguments: list[str], limit: int, output: TextIO, errors: TextIO
+        ) -> bool:
             start = time.monotonic()
-            result = run([sys.executable, *arguments.split()], limit, output, errors)
+            result = run([sys.executable, *arguments], limit, output, errors)
             for file in (sys.stdout, summary):
-                print(f"{name}: {result} ({time.monotonic() - start:.0f} s)", file=file, flush=True)
+                print(
+                    f"{mark}{name}: {result} ({time.monotonic() - start:.0f} s)",
+                    file=file,
+                    flush=True,
+                )
             return result == "ok"
 
-        passed = step("build", "scripts/build_native.py --force", BUILD_LIMIT, log, log)
+        # A rehearsal checks this script: it runs a few tests, on little data, and rebuilds nothing.
+        build = ["scripts/build_native.py", *([] if simulated else ["--force"])]
+        passed = step("build", build, BUILD_LIMIT, log, log)
         with (out / "tests.log").open("w") as tests:
-            pytest = "-m pytest tests --ignore=tests/wide -v -m gpu --skip-missing-tools"
-            passed &= step("tests", pytest, TEST_LIMIT, tests, tests)
-        for size, (shape, count, batch_size) in BENCHMARKS.items():
-            bench = (
-                "-m npystream bench --device cuda --json --dtype complex64 "
-                f"--shape {shape} --count {count} --batch-size {batch_size}"
-            )
-            with (out / f"bench-{size}.json").open("w") as result:
-                passed &= step(f"bench {size}", bench, BENCHMARK_LIMIT, result, log)
+            chosen = "tests/test_cuda.py" if simulated else "tests --ignore=tests/wide"
+            pytest = f"-m pytest {chosen} -v -m gpu --skip-missing-tools"
+            passed &= step("tests", pytest.split(), TEST_LIMIT, tests, tests)
+        module = ["-c", ON_SIMULATOR] if simulated else ["-m"]
+        bench = [*module, "bench", "--device=cuda", f"--data={data}", f"--json={out}/bench.json"]
+        bench += ["--scale=0.001", "--rounds=1"] if simulated else []
+        with (out / "bench.log").open("w") as printed:
+            for group, limit in GROUPS.items():
+                passed &= step(group, [*bench, "--workloads", group], limit, printed, log)
+        diagnosis = (
+            "npystream bench --device cuda --json --dtype complex64 --shape 128,128 "
+            f"--batch-size 64 --count {64 if simulated else 4096}"
+        )
+        with (out / f"diagnosis{'-simulated' if simulated else ''}.json").open("w") as result:
+            passed &= step("diagnosis", module + diagnosis.split(), DIAGNOSIS_LIMIT, result, log)
     return passed
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for the results")
-    out = parser.parse_args().out
-    require_gpu_and_packages()
-    if not check(out):
-        sys.exit(f"gpu-check: failed; see tests.log and run.log in {out}")
-    print(f"gpu-check: passed; the results are in {out}")
+    parser.add_argument("--simulated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    out = options.out.resolve()
+    if options.simulated:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        require_gpu_and_packages()
+    with tempfile.TemporaryDirectory(prefix="npystream-bench-") as data:
+        if not check(out, data, options.simulated):
+            sys.exit(f"gpu-check: failed; see tests.log and run.log in {out}")
+    where = " on the simulator, which says nothing of speed" if options.simulated else ""
+    print(f"gpu-check: every step ran{where}; bench.log in {out} says which goals were met")

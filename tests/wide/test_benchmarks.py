@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench._peers import PEERS, Peer
+from bench._job import Job, Peer
 from bench._speed import verify
 from bench._workloads import WORKLOADS
 
@@ -21,21 +21,29 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     command = [sys.executable, "-m", "bench", "--scale=0.001", "--rounds=1", f"--json={output}"]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    chart = tmp_path / "chart.svg"
+    printed = subprocess.check_output([*command, f"--chart={chart}"], cwd=ROOT, text=True)
 
-    results = json.loads(output.read_text())
-    assert [row["workload"] for row in results["speed"]] == list(WORKLOADS)
-    for workload in results["speed"]:
+    results = json.loads(output.read_text())["groups"]
+    assert results.keys() == {*WORKLOADS, "latency", "memory", "service"}
+    for workload in (results[name] for name in WORKLOADS):
         rates = {(row["loader"], row["mode"]): row["samples_per_s"] for row in workload["peers"]}
-        assert set(rates) <= {(peer.loader, peer.mode) for peer in PEERS}
+        assert not workload["missing"]
         assert workload["goal"]
-        ours = next(rate for (loader, _), rate in rates.items() if loader == "npystream")
-        for peer, goal in workload["goal"].items():
-            best = max(rate for (loader, _), rate in rates.items() if loader == peer)
-            expected = ours / best
-            assert workload["speedup"][peer] == pytest.approx(expected)
-            assert f"{workload['speedup'][peer]:.2f}x (goal {goal}x" in printed
-    slab, whole = next(row["peers"] for row in results["speed"] if row["workload"] == "slab")
+        for key, goal in workload["goal"].items():
+            mode, _, peer = key.rpartition(" / ")
+            rivals = {peer}
+            if peer == "best peer":
+                rivals = {loader for loader, _ in rates} - {"npystream", "limit"}
+            best = max(rate for (loader, _), rate in rates.items() if loader in rivals)
+            ratio = workload["speedup"][key]
+            assert ratio == pytest.approx(rates["npystream", mode or "default"] / best)
+            assert f"{ratio:.2f}x (goal {goal}x" in printed
+    assert results["4KiB"]["cache"] == {"least": 1, "most": 1, "as_intended": True}
+    cold = results["4KiB-cold"]["cache"]
+    assert cold["as_intended"] == (0 <= cold["least"] <= cold["most"] <= 0.05)
+    assert "SPDL" in chart.read_text()
+    slab, whole = results["slab"]["peers"]
     assert whole["gb_per_s"] * 1e9 / whole["samples_per_s"] == pytest.approx(4 << 20)
     assert slab["gb_per_s"] * 1e9 / slab["samples_per_s"] == pytest.approx((4 << 20) / 16)
     memory = results["memory"]
@@ -50,9 +58,24 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     assert f"{service['speedup']['concurrent']:.2f}x (goal 3.0x" in printed
     assert f"{service['lag_p99']['streaming'] * 1e3:.2f} ms (goal 5 ms" in printed
     assert service["memory"]["requests"] == [256, 2560]
-    assert results["versions"].keys() == {"python", "npystream", "numpy", "nvidia.dali", "torch"}
+    assert {"nvidia.dali", "torch", "spdl"} <= json.loads(output.read_text())["versions"].keys()
     assert str(tmp_path) not in output.read_text()
     assert not list(scratch.glob("npystream-*"))
+
+
+def test_a_rerun_keeps_the_data_and_the_other_groups(tmp_path):
+    data, output = tmp_path / "data", tmp_path / "results.json"
+    command = [sys.executable, "-m", "bench", "--scale=0.001", "--rounds=1", "--peers", "np.load"]
+    command += [f"--data={data}", f"--json={output}", "--workloads"]
+    states = []
+    for name in ("4KiB", "shuffle"):
+        subprocess.check_output([*command, name], cwd=ROOT)
+        files = {path: path.stat().st_mtime_ns for path in data.rglob("*.npy")}
+        states.append((files, json.loads(output.read_text())["groups"]))
+    (before, first), (after, second) = states
+    assert len(before) == 256
+    assert before == after
+    assert second == {**first, "shuffle": second["shuffle"]}
 
 
 @pytest.mark.parametrize(
@@ -70,12 +93,12 @@ def test_a_peer_with_wrong_output_stops_the_run(tmp_path, spoil):
     for path, sample in zip(paths, data, strict=True):
         np.save(path, sample)
 
-    def run(_paths, _batch_size, consume):
+    def run(job):
         for batch in spoil(data):
-            consume(batch)
+            job.consume(batch)
 
     with pytest.raises(SystemExit, match="faulty"):
-        verify(Peer("faulty", "default", "numpy", run), paths, 2)
+        verify(Peer("faulty", "default", "numpy", run), Job(paths, 2, 2))
 
 
 @pytest.mark.parametrize(
@@ -91,11 +114,11 @@ def test_a_peer_that_shuffles_wrongly_stops_the_run(tmp_path, order, added, comp
     data = np.arange(24, dtype="f4").reshape(3, 8)
     np.save(tmp_path / "rows.npy", data)
 
-    def run(_paths, _batch_size, consume):
+    def run(job):
         batch = data[order]
         batch[-1, -1] += added
-        consume(batch)
+        job.consume(batch)
 
     peer = Peer("faulty", "default", "numpy", run, "rows", shuffles=True)
     with pytest.raises(SystemExit, match=complaint):
-        verify(peer, [str(tmp_path / "rows.npy")], 3)
+        verify(peer, Job([str(tmp_path / "rows.npy")], 3, 3, rows=True))
