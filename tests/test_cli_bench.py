@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npystream.cli import _main, _measurement, _timing, _verification
+from npystream import Engine, Reader, _trace
+from npystream.cli import _ceilings, _main, _measurement, _timing, _tuning, _workload
 from npystream.cli._verification import same_bits
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,6 +38,9 @@ def bench(scratch, monkeypatch, capsys):
     """``bench(*arguments)`` gives the exit status, stdout and stderr."""
     monkeypatch.setattr(_timing, "_ENOUGH_PASSES", 2)
     monkeypatch.setattr(_timing, "_ENOUGH_SECONDS", 60)
+    monkeypatch.setattr(_ceilings, "_COPY_BYTES", 2**16)
+    monkeypatch.setattr(_ceilings, "_ENOUGH_TRIALS", 1)
+    monkeypatch.setattr(_tuning, "_MOST_ROUNDS", 2)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def bench(*arguments):
@@ -79,7 +83,15 @@ def test_json_has_fixed_keys_and_consistent_figures(bench, device):
     assert isinstance(result.pop("transport"), str)
     assert isinstance(result.pop("native"), bool)
     assert (result.pop("cache") == "warm") == (result.pop("warnings") == [])
+    ceilings, stages = result.pop("ceilings"), result.pop("stages")
+    assert min(ceilings["read_gb_per_s"], ceilings["memory_copy_gb_per_s"]) > 0
+    assert (ceilings["pinned_copy_gb_per_s"] is None) == (device == "cpu") == ("copy" not in stages)
+    assert min(stages["read"]["seconds"], result.pop("traced_seconds")) > 0
+    assert result.pop("bottleneck").keys() == {"name", "reason", "advice"}
     assert result == {
+        "rows": False,
+        "consumer_ms": 0,
+        "tuning": None,
         "version": version("npystream"),
         "device": device,
         "dtype": "complex64",
@@ -150,6 +162,13 @@ def test_progress_goes_to_a_terminals_stderr(bench, monkeypatch):
         (["--dtype=U"], "no fixed size"),
         (["--shape=2x2"], "'2x2' is not a shape"),
         (["--shape=-1"], "'-1' is not a shape"),
+        (["--transport=nvlink"], "expected auto, pinned or kvikio"),
+        (["--direct", "--mmap"], "choose one"),
+        (["data", "--rows", "--member=x"], "not with --member"),
+        (["--consumer-ms=inf"], "expected a number"),
+        (["--plot=chart.txt"], ".png, .svg, .pdf"),
+        (["--trace=no-such-folder/trace.json"], "there is no folder"),
+        (["--trace=."], "a file that can be written"),
         (["--count=0"], "Invalid value"),
     ],
 )
@@ -164,6 +183,8 @@ def test_wrong_usage_is_refused(bench, arguments, message):
     [
         (["no-such-folder"], "no-such-folder"),
         (["--count=1000000000000"], "set TMPDIR"),
+        (["--rows", "--shape=", "--count=1"], "found a 0-d array"),
+        (["--rows", "--shape=0,2", "--count=1"], "found no rows"),
         ([*TINY, "--device=tpu"], "tpu"),
     ],
 )
@@ -181,7 +202,7 @@ def test_a_bad_files_name_is_printed_as_text(bench, folder):
 
 
 def test_a_difference_from_numpy_fails_the_run(bench, folder, monkeypatch):
-    monkeypatch.setattr(_verification, "numpy_load", lambda path, _: np.load(path) * 2)
+    monkeypatch.setattr(_workload, "numpy_load", lambda path, _: np.load(path) * 2)
     status, out, err = bench(folder)
     assert (status, out) == (1, "")
     assert "0.npy: the streamed sample differs" in err
@@ -198,10 +219,11 @@ def test_comparison_sees_every_bit_but_padding():
 
 def test_cold_drops_the_cache_before_every_pass_and_admits_failure(bench, monkeypatch):
     drops = []
-    monkeypatch.setattr(_timing, "drop_from_cache", drops.append)
+    for module in (_timing, _measurement, _ceilings):
+        monkeypatch.setattr(module, "drop_from_cache", drops.append)
     monkeypatch.setattr(_timing, "storage_bytes", lambda: 0)
     _, out, err = bench(*TINY, "--cold", "--json")
-    assert [len(paths) for paths in drops] == [5] * 4
+    assert [len(paths) for paths in drops] == [5] * 7  # 4 timed, 1 traced and 2 bare passes
     assert json.loads(out)["cache"] == "warm"
     assert "could not be dropped" in err
 
@@ -229,6 +251,69 @@ def test_termination_removes_the_generated_files(scratch, monkeypatch):
         process.terminate()
     assert process.returncode == 128 + signal.SIGTERM
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("flags", [(), ("--mmap",), ("--direct",)])
+def test_shuffled_rows_of_uneven_files_are_verified(bench, folder, device, flags):
+    np.save(folder / "3.npy", np.arange(15, dtype="f4").reshape(5, 3))
+    status, out, err = bench(
+        folder, "--rows", "--batch-size=4", "--json", "--device", device, *flags
+    )
+    assert status == 0, err
+    result = json.loads(out)
+    assert (result["sample_shape"], result["verified_samples"]) == ([3], 11)
+
+
+def test_a_slow_step_is_blamed_on_the_consumer(bench):
+    _, out, _ = bench("--shape=2", "--count=1", "--consumer-ms=150")
+    assert "Bottleneck: consumer" in out
+
+
+def test_only_a_pass_that_is_not_timed_is_traced(bench, monkeypatch):
+    traced, start = [], _timing.Stopwatch.start
+
+    def spy(watch):
+        traced.append(_trace._events is not None)
+        start(watch)
+
+    monkeypatch.setattr(_timing.Stopwatch, "start", spy)
+    bench(*TINY)
+    assert traced == [False] * 3 + [True] + [False] * 2
+
+
+def test_tuning_prints_code_that_runs_within_80_columns(bench, folder, device, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    status, out, err = bench(folder, "--tune", "--device", device)
+    assert status == 0, err
+    assert "prefetch=16" in out
+    assert "…" not in out
+    names = {"Engine": Engine, "Reader": Reader, "source": folder}
+    exec("\n".join(line.strip() for line in out.splitlines() if " = " in line), names)
+    with names["engine"], names["reader"] as reader:
+        assert (reader.device, sum(map(len, reader))) == (device, 3)
+
+
+def test_the_trace_names_its_threads(bench, device, tmp_path):
+    status, _, err = bench(*TINY, "--device", device, "--trace", tmp_path / "t.json")
+    assert status == 0, err
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    seen = {(names[e["tid"]].split()[0], e["name"]) for e in events if e["ph"] == "X"}
+    assert ("worker", "read") in seen
+    assert (("copies", "copy") in seen) == (device != "cpu")
+
+
+def test_the_plot_shows_the_ceilings(bench, tmp_path):
+    pytest.importorskip("matplotlib")
+    status, _, err = bench(*TINY, "--plot", tmp_path / "chart.svg")
+    assert status == 0, err
+    assert "bare reads" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_plot_without_matplotlib_is_refused_before_any_work(bench, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, out, err = bench("no-such-folder", "--plot", tmp_path / "chart.png")
+    assert (status, out, "npystream[plot]" in err) == (2, "", True)
 
 
 def test_version():

@@ -1,17 +1,31 @@
 """``npystream bench``: its options, and the choice between the user's files and generated ones."""
 
+import math
+import os
 from contextlib import ExitStack
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, cast, get_args
 
 import typer
 
 from npystream.cli._arguments import list_files, refuse, refuse_surplus
 from npystream.cli._measurement import measure
+from npystream.cli._pictures import PLOT_SUFFIXES, can_plot, write_plot, write_trace
 from npystream.cli._report import print_json, print_table
 from npystream.cli._samples import generated, parse_dtype, parse_shape
 from npystream.cli._terminal import complain
+from npystream.cli._workload import Setup, Transport, Workload
 
 _GENERATED = "Generated files (without PATH)"
+
+
+def _check_output(flag: str, path: Path | None) -> None:
+    if path is None:
+        return
+    if not path.parent.is_dir():
+        refuse(f"{flag} {path}: there is no folder {path.parent}; make it first")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        refuse(f"{flag} {path}: expected the name of a file that can be written")
 
 
 def bench(
@@ -29,7 +43,7 @@ def bench(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     batch_size: Annotated[
         int | None,
-        typer.Option(min=1, help="Files per batch.", show_default="64, fewer for large files"),
+        typer.Option(min=1, help="Samples per batch.", show_default="64, fewer for large files"),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Reading threads.", show_default="by the cores")
@@ -37,6 +51,24 @@ def bench(
     cold: Annotated[
         bool, typer.Option("--cold", help="Drop the files from the page cache before each pass.")
     ] = False,
+    rows: Annotated[
+        bool, typer.Option("--rows", help="Read shuffled rows instead of whole files in order.")
+    ] = False,
+    transport: Annotated[str, typer.Option(help="To a GPU: auto, pinned or kvikio.")] = "auto",
+    direct: Annotated[bool, typer.Option("--direct", help="Bypass the page cache.")] = False,
+    mmap: Annotated[bool, typer.Option("--mmap", help="Gather from mapped files.")] = False,
+    consumer_ms: Annotated[
+        float, typer.Option(min=0, metavar="MS", help="Sleep this long per batch, as your step.")
+    ] = 0,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Try other settings, and print the ones to use.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw throughput against the ceilings.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline for Perfetto, as JSON.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     dtype: Annotated[
         str | None,
@@ -48,7 +80,11 @@ def bench(
     ] = None,
     shape: Annotated[
         str | None,
-        typer.Option(help="Shape of a file.", show_default="128,128", rich_help_panel=_GENERATED),
+        typer.Option(
+            help="Shape of a file.",
+            show_default="128,128; 4096,512 with --rows",
+            rich_help_panel=_GENERATED,
+        ),
     ] = None,
     count: Annotated[
         int | None,
@@ -57,15 +93,31 @@ def bench(
         ),
     ] = None,
 ) -> None:
-    """Measure how fast array files stream, beside np.load, and check that the values agree."""
+    """Measure how fast array files stream, beside np.load, and name the bottleneck."""
     refuse_surplus(context)
     if path is None and member is not None:
         refuse("--member: only for your own .npz archives, so give PATH")
+    if transport not in get_args(Transport):
+        refuse(f"--transport {transport!r} is unknown; expected auto, pinned or kvikio")
+    if direct and mmap:
+        refuse("--direct bypasses the page cache and --mmap reads from it; choose one")
+    if rows and member is not None:
+        refuse("--rows: only for .npy files, so not with --member")
+    if not math.isfinite(consumer_ms):
+        refuse(f"--consumer-ms {consumer_ms}: expected a number of milliseconds")
+    _check_output("--plot", plot)
+    _check_output("--trace", trace)
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        refuse(f"--plot {plot}: expected a name that ends in one of {', '.join(PLOT_SUFFIXES)}")
+    if plot and not can_plot():
+        refuse("--plot needs matplotlib; install it with: pip install 'npystream[plot]'")
+    setup = Setup(threads=threads, transport=cast(Transport, transport), direct=direct, mmap=mmap)
     with ExitStack() as stack:
         if path is None:
             try:
                 sample_dtype = parse_dtype("complex64" if dtype is None else dtype)
-                sample_shape = parse_shape("128,128" if shape is None else shape, sample_dtype)
+                usual = "4096,512" if rows else "128,128"
+                sample_shape = parse_shape(usual if shape is None else shape, sample_dtype)
             except ValueError as error:
                 refuse(str(error))
             paths = stack.enter_context(generated(sample_dtype, sample_shape, count))
@@ -75,9 +127,14 @@ def bench(
                 refuse(f"{', '.join(given)}: only for generated files, so not with PATH")
             listing = list_files(path, "*.npy" if member is None else "*.npz")
             paths = [listing.path(index) for index in range(len(listing))]
-        result = measure(
-            paths, member, device=device, batch_size=batch_size, threads=threads, cold=cold
+        work = Workload.of(paths, member, rows=rows, step=consumer_ms / 1e3)
+        result, events = measure(
+            work, setup, device=device, batch_size=batch_size, cold=cold, tuned=tune
         )
     for warning in result.warnings:
         complain("warning", warning)
     (print_json if as_json else print_table)(result)
+    if trace:
+        write_trace(events, trace)
+    if plot:
+        write_plot(result, plot)

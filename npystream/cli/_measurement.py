@@ -1,18 +1,20 @@
-"""One whole benchmark: warm up, time npystream, verify, time ``np.load``."""
+"""One whole benchmark: warm up, time npystream, verify, time ``np.load``, diagnose."""
 
-import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Literal
 
-import npystream as ns
-from npystream.cli._system import peak_memory, reset_peak_memory
+from npystream._trace import Event, recording
+from npystream.cli._ceilings import link_rate, memory_rate, read_seconds
+from npystream.cli._diagnosis import Bottleneck, Evidence, Stage, diagnose, self_times
+from npystream.cli._system import drop_from_cache, peak_memory, reset_peak_memory
 from npystream.cli._terminal import progress
 from npystream.cli._timing import Speed, Stopwatch, numpy_pass, stream_pass, time_passes
+from npystream.cli._tuning import Tuning, tune
 from npystream.cli._verification import verify
+from npystream.cli._workload import Setup, Workload
 
 Cache = Literal["warm", "mixed", "cold"]
 
@@ -21,13 +23,23 @@ _DEFAULT_BATCH_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ceilings:
+    """What this machine does with no engine. Reads are rated by the bytes that they stand for."""
+
+    read_gb_per_s: float
+    memory_copy_gb_per_s: float
+    pinned_copy_gb_per_s: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
-    """What was measured. The field names, here and in ``Speed``, are the keys of ``--json``.
+    """What was measured. The field names, here and in its parts, are the keys of ``--json``.
 
     Attributes:
         cache: Where the timed passes really found the data, whatever was asked for.
         peak_host_memory_bytes: Resident memory of the whole process while npystream was timed.
         speedup: npystream's rate divided by ``np.load``'s.
+        stages: Of one more pass, which took ``traced_seconds`` and counts for no rate.
     """
 
     version: str
@@ -46,6 +58,13 @@ class Result:
     np_load: Speed
     speedup: float
     warnings: tuple[str, ...]
+    rows: bool
+    consumer_ms: float
+    ceilings: Ceilings
+    traced_seconds: float
+    stages: dict[str, Stage]
+    bottleneck: Bottleneck
+    tuning: Tuning | None
 
 
 def _cache_state(share_from_storage: float) -> Cache:
@@ -68,68 +87,97 @@ def _cache_warnings(share_from_storage: float, *, cold: bool) -> tuple[str, ...]
 
 
 def measure(
-    paths: Sequence[str],
-    member: str | None,
-    *,
-    device: str,
-    batch_size: int | None,
-    threads: int | None,
-    cold: bool,
-) -> Result:
-    """Benchmark the files, of which there is at least one.
+    work: Workload, setup: Setup, *, device: str, batch_size: int | None, cold: bool, tuned: bool
+) -> tuple[Result, list[Event]]:
+    """Benchmark a workload. Also return the events of the traced pass.
 
     Raises:
         npystream.Error: The files cannot be streamed, or differ from what ``np.load`` gives.
         OSError: A file cannot be read.
     """
-    with ns.Engine(device=device, threads=threads) as engine, warnings.catch_warnings():
+    with warnings.catch_warnings(record=True) as caught, setup.engine(device) as engine:
+        warnings.simplefilter("default")
         warnings.filterwarnings("ignore", "Reading `.npy` or `.npz` file required")
-        with ns.Reader(ns.Files(paths[:1], member=member), engine=engine) as probe:
+        with work.head(1).reader(engine, 0) as probe:
             first = next(iter(probe))
             dtype, shape, nbytes = str(first.dtype), tuple(first.shape[1:]), first.nbytes
             del first
         if batch_size is None:
             batch_size = min(max(_DEFAULT_BATCH_BYTES // max(nbytes, 1), 1), _DEFAULT_BATCH_SIZE)
-
-        def make_reader() -> ns.Reader[ns.Batch]:
-            return ns.Reader(ns.Files(paths, member=member), batch_size=batch_size, engine=engine)
+        work = replace(work, batch_size=batch_size)
+        make_reader = partial(work.reader, engine)
 
         if not cold:
-            with progress("Warming the cache", len(paths)) as advance:
+            with progress("Warming the cache", work.samples) as advance:
                 stream_pass(make_reader, Stopwatch(advance))
 
         # np.load has not run yet, so none of its memory is counted.
         reset_peak_memory()
-        ours, from_storage = time_passes(
-            "npystream", partial(stream_pass, make_reader), paths, cold=cold
+        ours, from_storage, consumer = time_passes(
+            "npystream", partial(stream_pass, make_reader), work, cold=cold
         )
         peak = peak_memory()
 
-        with progress("Verifying", len(paths)) as advance, make_reader() as reader:
-            verified = verify(reader, paths, member, advance)
-            device, transport, native = reader.device, reader.stats().transport, engine.native
-            # Of an archive, only the one member is read.
-            wanted_bytes = min(reader.stats().bytes_read, sum(map(os.path.getsize, paths)))
-        theirs, _ = time_passes(
-            "np.load", partial(numpy_pass, paths, member, batch_size, device), paths, cold=cold
-        )
+        if cold:
+            drop_from_cache(work.paths)
+        with progress("Tracing", work.samples) as advance, recording() as events:
+            stream_pass(make_reader, traced := Stopwatch(advance, work.step))
 
-    share_from_storage = from_storage / max(wanted_bytes, 1)
-    return Result(
+        with progress("Verifying", work.samples) as advance, make_reader() as reader:
+            verified = verify(reader, work.oracle(), work.samples, advance)
+            device, transport, native = reader.device, reader.stats().transport, engine.native
+        engine.close()
+
+        # Direct reads never use the page cache, so nothing that they are compared with may.
+        direct = "direct" in transport
+        theirs, _, _ = time_passes(
+            "np.load", partial(numpy_pass, work, device), work, cold=cold or direct
+        )
+        read = read_seconds(work, cold=cold or direct)
+        link = None if device == "cpu" else link_rate(device)
+        memory = memory_rate()
+        tuning = tune(work, setup, device, cold=cold) if tuned else None
+
+    # Even a file with no data has a header to read.
+    share_from_storage = from_storage / (int(work.extents[:, 1].sum()) or len(work.paths))
+    cache, stages = _cache_state(share_from_storage), self_times(events)
+    notes = [str(warning.message) for warning in caught]
+    notes += _cache_warnings(share_from_storage, cold=cold) if cold or not direct else ()
+    evidence = Evidence(
+        consumer=consumer,
+        read=read * ours.samples_per_s / work.samples,
+        link=ours.gb_per_s * 1e9 / link if link else 0.0,
+        memory=ours.gb_per_s * 1e9 / memory,
+        cached=cache == "warm",
+        stages=stages,
+    )
+    result = Result(
         version=version("npystream"),
         device=device,
         transport=transport,
         native=native,
-        cache=_cache_state(share_from_storage),
+        cache=cache,
         dtype=dtype,
         sample_shape=shape,
-        samples=len(paths),
+        samples=work.samples,
         verified_samples=verified,
-        data_bytes=nbytes * len(paths),
+        data_bytes=nbytes * work.samples,
         batch_size=batch_size,
         peak_host_memory_bytes=peak,
         npystream=ours,
         np_load=theirs,
         speedup=ours.samples_per_s / theirs.samples_per_s,
-        warnings=_cache_warnings(share_from_storage, cold=cold),
+        warnings=tuple(dict.fromkeys(notes)),
+        rows=work.rows,
+        consumer_ms=work.step * 1e3,
+        ceilings=Ceilings(
+            read_gb_per_s=nbytes * work.samples / read / 1e9,
+            memory_copy_gb_per_s=memory / 1e9,
+            pinned_copy_gb_per_s=link / 1e9 if link else None,
+        ),
+        traced_seconds=traced.seconds,
+        stages=stages,
+        bottleneck=diagnose(evidence),
+        tuning=tuning,
     )
+    return result, events

@@ -3,7 +3,7 @@
 import importlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import npystream as ns
+from npystream._trace import note
 from npystream.cli._system import drop_from_cache, storage_bytes
 from npystream.cli._terminal import Advance, progress
-from npystream.cli._verification import numpy_load
+from npystream.cli._workload import Workload
 
 # Passes are repeated until either is reached.
 _ENOUGH_SECONDS = 1.0
@@ -33,24 +34,37 @@ class Speed:
 
 
 class Stopwatch:
-    """Notes when each batch of one pass arrives."""
+    """The consumer of one pass. It notes each batch's wait, then sleeps ``step`` seconds."""
 
-    def __init__(self, advance: Advance) -> None:
-        self._advance = advance
-        self.times: list[float] = []
+    def __init__(self, advance: Advance = lambda _count: None, step: float = 0.0) -> None:
+        self._advance, self._step = advance, step
+        self._began = self._asked = 0.0
+        self.waits: list[float] = []
         self.samples = 0
         self.nbytes = 0
+        self.transport = ""
+
+    @property
+    def seconds(self) -> float:
+        """The length of the pass so far."""
+        return self._asked - self._began
 
     def start(self) -> None:
         """Mark the start of the pass."""
-        self.times.append(time.perf_counter())
+        self._began = self._asked = time.perf_counter()
 
     def lap(self, samples: int, nbytes: int) -> None:
-        """Mark the arrival of a batch."""
-        self.times.append(time.perf_counter())
+        """Mark the arrival of a batch, and work on it."""
+        arrived = time.perf_counter()
+        self.waits.append(arrived - self._asked)
         self.samples += samples
         self.nbytes += nbytes
         self._advance(samples)
+        self._asked = arrived
+        if self._step:
+            time.sleep(self._step)
+            self._asked = time.perf_counter()
+            note("step", arrived, self._asked)
 
 
 def stream_pass(make_reader: Callable[[], ns.Reader[ns.Batch]], watch: Stopwatch) -> None:
@@ -61,6 +75,7 @@ def stream_pass(make_reader: Callable[[], ns.Reader[ns.Batch]], watch: Stopwatch
         async with make_reader() as reader:
             async for batch in reader:
                 watch.lap(len(batch), batch.data.nbytes)
+            watch.transport = reader.stats().transport
 
     anyio.run(consume)
 
@@ -73,13 +88,12 @@ def _upload(batch: NDArray[Any], device: str) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
 
-def numpy_pass(
-    paths: Sequence[str], member: str | None, batch_size: int, device: str, watch: Stopwatch
-) -> None:
+def numpy_pass(work: Workload, device: str, watch: Stopwatch) -> None:
     """Pass over the files as a plain program would: load, stack and, for a GPU, upload."""
+    order, fetch = work.order(), work.oracle()
     watch.start()
-    for first in range(0, len(paths), batch_size):
-        samples = [numpy_load(path, member) for path in paths[first : first + batch_size]]
+    for first in range(0, len(order), work.batch_size):
+        samples = [sample for _, sample in fetch(order[first : first + work.batch_size])]
         # Left to itself, np.stack repacks records, and the batches would differ in size.
         batch = np.stack(samples, dtype=samples[0].dtype.newbyteorder("="))
         if device != "cpu" and batch.nbytes:
@@ -88,22 +102,25 @@ def numpy_pass(
 
 
 def time_passes(
-    name: str, one_pass: Callable[[Stopwatch], None], paths: Sequence[str], *, cold: bool
-) -> tuple[Speed, float]:
-    """Repeat a pass for a stable figure. Also return the bytes that a pass had from storage."""
+    name: str, one_pass: Callable[[Stopwatch], None], work: Workload, *, cold: bool
+) -> tuple[Speed, float, float]:
+    """Repeat a pass for a stable figure.
+
+    Also return the bytes that a pass had from storage, and the consumer's share of the time.
+    """
     watches: list[Stopwatch] = []
     from_storage = 0
-    with progress(f"Timing {name}", len(paths)) as advance:
+    with progress(f"Timing {name}", work.samples) as advance:
         deadline = time.monotonic() + _ENOUGH_SECONDS
         while not watches or (len(watches) < _ENOUGH_PASSES and time.monotonic() < deadline):
             if cold:
-                drop_from_cache(paths)
-            watches.append(Stopwatch(advance))
+                drop_from_cache(work.paths)
+            watches.append(Stopwatch(advance, work.step))
             before = storage_bytes()
             one_pass(watches[-1])
             from_storage += storage_bytes() - before
-    seconds = statistics.median(watch.times[-1] - watch.times[0] for watch in watches)
-    waits = np.concatenate([np.diff(watch.times) for watch in watches])
+    seconds = statistics.median(watch.seconds for watch in watches)
+    waits = np.concatenate([watch.waits for watch in watches])
     speed = Speed(
         gb_per_s=watches[0].nbytes / seconds / 1e9,
         samples_per_s=watches[0].samples / seconds,
@@ -111,4 +128,5 @@ def time_passes(
         batch_latency_p99_ms=float(np.percentile(waits, 99)) * 1e3,
         passes=len(watches),
     )
-    return speed, from_storage / len(watches)
+    consumer = statistics.median(1 - sum(watch.waits) / watch.seconds for watch in watches)
+    return speed, from_storage / len(watches), consumer if work.step else 0.0

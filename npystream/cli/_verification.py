@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from npystream.cli._terminal import Advance
 from npystream.errors import FormatError, MismatchError
 
 
-def numpy_load(path: str, member: str | None) -> NDArray[Any]:
+def numpy_load(path: str, member: str | None, *, mapped: bool = False) -> NDArray[Any]:
     """Call ``np.load``, raising its refusals as a :class:`FormatError` that names the file."""
     try:
         # NumPy's own limit would refuse records with many fields.
-        loaded = np.load(path, allow_pickle=False, max_header_size=MAX_HEADER)
+        loaded = np.load(
+            path, "r" if mapped else None, allow_pickle=False, max_header_size=MAX_HEADER
+        )
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
@@ -54,25 +56,33 @@ def same_bits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
 
 
 def verify(
-    reader: ns.Reader[ns.Batch], paths: Sequence[str], member: str | None, advance: Advance
+    reader: ns.Reader[ns.Batch],
+    oracle: Callable[[NDArray[np.int64]], Iterator[tuple[str, NDArray[Any]]]],
+    count: int,
+    advance: Advance,
 ) -> int:
-    """Check one pass of ``reader`` against ``paths``, in order, and return the samples checked.
+    """Check that one pass of ``reader`` gives each of ``count`` samples once, as ``oracle`` does.
 
     Raises:
         MismatchError: A sample differs, or there are too few or too many.
     """
-    seen = 0
+    seen = np.zeros(count, bool)
+    streamed = 0
     for batch in reader:
-        samples = batch.numpy()
-        for row, path in enumerate(paths[seen : seen + len(samples)]):
-            if not same_bits(samples[row, ...], numpy_load(path, member)):
+        samples, indices = batch.numpy(), batch.indices
+        assert indices is not None
+        for row, (path, expected) in enumerate(oracle(indices)):
+            if not same_bits(samples[row, ...], expected):
                 raise MismatchError(
                     "the streamed sample differs from what np.load gives; unless the file changed "
                     "meanwhile, this is a fault in npystream",
                     path=path,
                 )
-        seen += len(samples)
+        seen[indices] = True
+        streamed += len(samples)
         advance(len(samples))
-    if seen != len(paths):
-        raise MismatchError(f"{seen} samples were streamed, expected {len(paths)}")
-    return seen
+    if streamed != count or not seen.all():
+        raise MismatchError(
+            f"{streamed} samples were streamed, {seen.sum()} of them distinct; expected {count}"
+        )
+    return streamed

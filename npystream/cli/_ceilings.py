@@ -1,0 +1,132 @@
+"""How long this machine takes to move a workload's bytes with no engine in the way."""
+
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from npystream.cli._system import cores, drop_from_cache
+from npystream.cli._workload import Workload
+from npystream.io import _table
+from npystream.io._access import Ints
+from npystream.io._descriptors import open_file
+from npystream.io._listing import Listing
+from npystream.memory._cuda import DeviceAllocator, Gpu, PinnedAllocator
+
+# Trials are repeated until either is reached.
+_ENOUGH_SECONDS = 0.3
+_ENOUGH_TRIALS = 7
+_COPY_BYTES = 64 * 2**20  # more than most processors' caches hold
+_TABLE_BYTES = 4 * 2**20
+_COLD_THREADS = 32
+_MOST_THREADS = 16
+_MOST_OPEN_FILES = 128
+
+
+def _median_seconds(
+    trial: Callable[[], object], prepare: Callable[[], None] | None = None
+) -> float:
+    seconds: list[float] = []
+    deadline = time.monotonic() + _ENOUGH_SECONDS
+    while not seconds or (len(seconds) < _ENOUGH_TRIALS and time.monotonic() < deadline):
+        if prepare:
+            prepare()
+        start = time.perf_counter()
+        trial()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def tables(work: Workload, size: int) -> list[Ints]:
+    """Cut a pass into read tables, each of which fills less than ``2 * size`` bytes."""
+    files, places = work.locator()(work.order())
+    lengths = work.extents[files, 1] // work.counts[files]
+    offsets = work.extents[files, 0] + places * lengths
+    pieces = np.maximum(-(-lengths // size), 1)
+    sample = np.repeat(np.arange(len(files)), pieces)
+    within = (np.arange(len(sample)) - (np.cumsum(pieces) - pieces)[sample]) * size
+    rows = np.zeros((len(sample), 5), np.int64)
+    rows[:, _table.FILE] = files[sample]
+    rows[:, _table.OFFSET] = offsets[sample] + within
+    rows[:, _table.LENGTH] = np.minimum(lengths[sample] - within, size)
+    rows[:, _table.DEST] = np.cumsum(rows[:, _table.LENGTH]) - rows[:, _table.LENGTH]
+    parts = np.split(rows, np.flatnonzero(np.diff(rows[:, _table.DEST] // size)) + 1)
+    for part in parts:
+        part[:, _table.DEST] -= part[0, _table.DEST]
+    return [part[np.lexsort((part[:, _table.OFFSET], part[:, _table.FILE]))] for part in parts]
+
+
+def read_seconds(work: Workload, *, cold: bool) -> float:
+    """Time the bare read loop over a pass, with the better of few threads and, if cold, many."""
+    few = min(cores(), _MOST_THREADS)
+    return min(_read_seconds(work, n, cold) for n in ((few, _COLD_THREADS) if cold else (few,)))
+
+
+def _read_seconds(work: Workload, threads: int, cold: bool) -> float:
+    listing = Listing.of(work.paths, os.getcwd())
+    size = min(max(int(work.extents[:, 1].sum()) // (4 * threads), 2**16), _TABLE_BYTES)
+    buffers = [np.ones(2 * size, np.uint8) for _ in range(threads)]
+    with ExitStack() as stack:
+        fds = np.full(len(listing), -1, np.int32)
+        for file in range(min(len(listing), _MOST_OPEN_FILES) if work.rows else 0):
+            fds[file] = descriptor = open_file(listing, file)
+            stack.callback(os.close, descriptor)
+        jobs = []
+        for rows in tables(work, size):
+            files, rows[:, _table.FILE] = np.unique(rows[:, _table.FILE], return_inverse=True)
+            jobs.append((files, rows, fds[files]))
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
+        stopping = threading.Event()
+        stack.callback(stopping.set)
+
+        def run(thread: int) -> None:
+            for files, rows, held in jobs[thread::threads]:
+                if stopping.is_set():
+                    return
+                got = _table.read_table(
+                    listing.blob, listing.starts, files, rows, [buffers[thread]], fds=held
+                )
+                if got.incomplete:
+                    row = rows[np.argmax(got.got != rows[:, _table.LENGTH])]
+                    path = work.paths[files[row[_table.FILE]]]
+                    raise OSError(f"{path}: it could no longer be read whole; did it change?")
+
+        prepare = partial(drop_from_cache, work.paths) if cold else None
+        return _median_seconds(lambda: list(pool.map(run, range(threads))), prepare)
+
+
+def memory_rate() -> float:
+    """Measure a copy from memory to memory on all cores, in bytes per second."""
+    threads = min(cores(), _MOST_THREADS)
+    source, target = np.ones(_COPY_BYTES, np.uint8), np.ones(_COPY_BYTES, np.uint8)
+    spans = [slice(*ends) for ends in pairwise(np.linspace(0, _COPY_BYTES, threads + 1, dtype=int))]
+    with ThreadPoolExecutor(threads) as pool:
+        return _COPY_BYTES / _median_seconds(
+            lambda: list(pool.map(lambda span: np.copyto(target[span], source[span]), spans))
+        )
+
+
+def link_rate(device: str) -> float:
+    """Measure a copy from pinned memory to a GPU, in bytes per second."""
+    gpu = Gpu(device)
+    with gpu.cupy.cuda.Device(gpu.index), ExitStack() as stack:
+        addresses = []
+        for allocator in (DeviceAllocator(gpu), PinnedAllocator(gpu)):
+            block = allocator.allocate(_COPY_BYTES)
+            stack.callback(allocator.free, block)
+            addresses.append(block.address)
+
+        def copy() -> None:
+            with gpu.calls("time a copy") as runtime:
+                runtime.memcpyAsync(*addresses, _COPY_BYTES, runtime.memcpyHostToDevice, 0)
+                runtime.streamSynchronize(0)
+
+        copy()
+        return _COPY_BYTES / _median_seconds(copy)
