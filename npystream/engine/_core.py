@@ -5,21 +5,28 @@ close it.
 """
 
 import atexit
+import functools
 import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from npystream.engine._budget import Ledger
 from npystream.engine._scheduler import GRACE, Scheduler
 from npystream.engine._waiting import Promise
-from npystream.errors import ClosedError
+from npystream.errors import ClosedError, DeviceError
+from npystream.io._kvikio import gds_is_evident, load_kvikio
 from npystream.memory._devices import DeviceChoice
+from npystream.memory._staging import StagingTransport
 from npystream.memory._transport import HostTransport, PinnedTransport, Transport
 
 _log = logging.getLogger("npystream")
+
+_GDS_THRESHOLD = 16 << 10
+"""The size below which KvikIO's own default is to leave GPUDirect Storage unused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +44,18 @@ class Settings:
     mmap: bool
     max_header: int
     max_upload: int
+
+    def __post_init__(self) -> None:
+        if self.transport != "auto" and self.device.kind == "cpu":
+            raise ValueError(
+                f'transport="{self.transport}" is a way to a GPU, but device="cpu"; name a GPU, or '
+                "leave transport out"
+            )
+        if self.transport == "kvikio" and self.mmap:
+            raise ValueError(
+                'transport="kvikio" reads files into the GPU and mmap=True gathers on the host; '
+                "choose one"
+            )
 
 
 class Core:
@@ -136,11 +155,16 @@ class Core:
         settings = self.settings
         self.device = settings.device.resolve()
         if self.device == "cpu":
+            if settings.transport == "kvikio":
+                raise DeviceError(
+                    'transport="kvikio" needs a GPU, and none can be used; check nvidia-smi and '
+                    "CUDA_VISIBLE_DEVICES, or leave transport out"
+                )
             self.ledger = Ledger(host=settings.host_memory, device=None)
             self.transport = HostTransport(self.ledger.host.room)
         else:
             self.ledger = Ledger(host=settings.host_memory, device=settings.device_memory)
-            self.transport = PinnedTransport(
+            self.transport = self._gpu_transport()(
                 self.device,
                 host_room=self.ledger.host.room,
                 device_room=self.ledger.output.room,
@@ -148,6 +172,16 @@ class Core:
                 on_failure=scheduler.end,
             )
         return self.transport
+
+    def _gpu_transport(self) -> Callable[..., Transport]:
+        settings = self.settings
+        staging = functools.partial(StagingTransport, device_memory=settings.device_memory)
+        if settings.transport == "kvikio":
+            load_kvikio()
+            return functools.partial(staging, least_run=0)
+        if settings.transport == "auto" and not settings.mmap and gds_is_evident():
+            return functools.partial(staging, least_run=_GDS_THRESHOLD)
+        return PinnedTransport
 
 
 _running: set[Core] = set()

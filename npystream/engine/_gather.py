@@ -7,10 +7,12 @@ import numpy as np
 from npystream._trace import traced
 from npystream.engine._finish import Chore, Part, Workshop, chore_for
 from npystream.engine._request import Request
+from npystream.engine._straight import NeedsHost, read_straight
 from npystream.io._access import Access, Buffer, Ints
 from npystream.io._probe import changed
 from npystream.io._table import BUFFER, DEST, FILE, LENGTH, OFFSET, Outcome
 from npystream.memory._pool import Bytes, Pool
+from npystream.memory._staging import DeviceWindow
 
 _CRC_BYTES = 4
 
@@ -49,13 +51,23 @@ class Gather:
         """Fill the windows from ``files``, which stand for :attr:`files` one by one.
 
         Failures go to ``request``. Return the positions for which a guess was wrong; their places
-        hold garbage.
+        hold garbage. With windows on the device this may raise :class:`NeedsHost`.
         """
         marks, checksums = bytearray(len(self._marks)), bytearray(self._checksums * _CRC_BYTES)
         buffers: list[Buffer] = [*windows, marks, checksums]
         if self.scratch_size:
             buffers.append(np.asarray(scratch.acquire(self.scratch_size)))
-        outcome = access.read(files, self._rows, buffers, stat=self._stat)
+        first: object = windows[0]
+        if isinstance(first, DeviceWindow):
+            if self._chores:
+                raise NeedsHost
+            outcome, failures = read_straight(
+                access, files, self._rows, first.stage, len(windows), [marks, checksums]
+            )
+            for row, error in failures.items():
+                request.fail(int(self._owners[row]), error)
+        else:
+            outcome = access.read(files, self._rows, buffers, stat=self._stat)
         doubts = self._prove(request, access, files, outcome, marks)
         if not (doubts or self._chores):
             return doubts

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from npystream._trace import traced
 from npystream.engine._budget import Account
 from npystream.engine._plan import Piece, Plan, mending
+from npystream.engine._planner import Planner
 from npystream.engine._request import Request, without_frames
 from npystream.memory._pool import Bytes, Lease, Pool
+from npystream.memory._staging import StagingTransport
 from npystream.memory._transport import Span, Transport
 
 
@@ -121,10 +123,17 @@ class Job:
             owner.retire(self, bytes_read)
 
         spans = [Span(self._leases[column], start, stop) for column, start, stop in piece.ranges]
+        straight = None
         try:
-            transport.fill(spans, write, done, stock=self._stock * len(plan.pieces))
+            if isinstance(transport, StagingTransport) and isinstance(owner.planner, Planner):
+                straight = owner.planner.fill_straight(request, plan, piece, spans, transport)
+            if straight is None:
+                transport.fill(spans, write, done, stock=self._stock * len(plan.pieces))
         except BaseException as error:
             done(error)
+        if straight is not None:
+            bytes_read += straight
+            done(None)
 
     def mend(self) -> bool:
         """Once all is read, queue the writing of ``fill`` over bad samples, if any are masked."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +28,13 @@ from npystream.engine._plan import (
 )
 from npystream.engine._request import Request
 from npystream.engine._row_column import RowColumn
+from npystream.engine._straight import NeedsHost
+from npystream.io._kvikio import compatible_mode
 from npystream.io._route import Route
 from npystream.memory._batch import Origin, lend_batches
 from npystream.memory._pool import Bytes, Lease, Pool, block_size
+from npystream.memory._staging import StagingTransport
+from npystream.memory._transport import Span
 
 
 class Planner:
@@ -117,6 +122,28 @@ class Planner:
             return 0
         return self._cohorts[piece.cohort][1].fill(request, plan, piece, windows, scratch)
 
+    def fill_straight(
+        self, request: Request, plan: Plan, piece: Piece, spans: list[Span], via: StagingTransport
+    ) -> int | None:
+        """Read a piece into its spans with KvikIO, and return the bytes read.
+
+        Return ``None`` if it has to take the pinned path instead.
+        """
+        numbers = (number for number, _, _ in piece.ranges)
+        if piece.cohort != MEND and all(self._is_plain(request, n, via.least_run) for n in numbers):
+            with suppress(NeedsHost):
+                with via.stage(spans) as stage:
+                    # A cohort only hands its windows on, to gathers, which know both kinds.
+                    windows = cast("list[Bytes]", stage.windows())
+                    cohort = self._cohorts[piece.cohort][1]
+                    read = cohort.fill(request, plan, piece, windows, via.scratch)
+                self.route.taken.add("kvikio")
+                if self.route.direct and compatible_mode():
+                    self.route.taken.add("buffered")
+                return read
+        self.route.taken.add("pinned")
+        return None
+
     def wrap(
         self, request: Request, plan: Plan, leases: Sequence[Lease], valid: NDArray[np.bool_] | None
     ) -> list[Any]:
@@ -148,6 +175,13 @@ class Planner:
             wanted = zip(shaping.shape or largest, largest, strict=True)
             box = tuple(most if length is None else length for length, most in wanted)
         return place_ragged(shapes, box, itemsize)
+
+    def _is_plain(self, request: Request, number: int, least_run: int) -> bool:
+        """Say whether a column's samples are likely to need nothing of the host."""
+        column = self._columns[number]
+        if isinstance(column, ArrayColumn) or (self.ragged and self._has_padding(request, number)):
+            return False
+        return column.typical.plain and column.typical.run_length >= max(least_run, 1)
 
     def _has_padding(self, request: Request, number: int) -> bool:
         groups = request.located.get(number, ())

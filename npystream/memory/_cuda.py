@@ -11,6 +11,7 @@ import numpy as np
 from npystream.errors import DeviceError
 from npystream.memory._devices import load_cupy
 from npystream.memory._host import HostAllocator
+from npystream.memory._numa import cpus_near, running_on
 from npystream.memory._pool import Block, Fence, Lease, Streams
 
 LEGACY_STREAM = 1
@@ -216,9 +217,13 @@ class PinnedAllocator(HostAllocator):
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._near: frozenset[int] = frozenset()
+        with suppress(DeviceError), gpu.calls("tell its PCI address") as runtime:
+            self._near = cpus_near(runtime.deviceGetPCIBusId(gpu.index))
 
     def allocate(self, size: int) -> Block:
-        with self._gpu.calls(f"pin {size:,} bytes of host memory") as runtime:
+        purpose = f"pin {size:,} bytes of host memory"
+        with self._gpu.calls(purpose) as runtime, running_on(self._near):
             address = runtime.hostAlloc(size, runtime.hostAllocPortable)
         memory = (ctypes.c_uint8 * size).from_address(address)
         return Block(address, size, np.ctypeslib.as_array(memory))

@@ -1,0 +1,130 @@
+"""KvikIO, which reads files into device memory: through GPUDirect Storage where there is any.
+
+Reads run in the calling thread, so a worker has one file open and no read outlives its call.
+KvikIO's futures would share its process-wide pool, which has one thread unless the program says
+otherwise, and none of its settings is ours to change.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from npystream.errors import DeviceError
+
+PAGE = 4096
+"""GPUDirect Storage wants offsets, sizes and addresses that are multiples of this."""
+
+_GDS_DRIVER = "/proc/driver/nvidia-fs/version"
+_KNOWN_CAUSES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES)
+
+Run = tuple[int, int, int, int]
+"""A file offset, a length, a window and an offset in that window."""
+
+
+class Extent(NamedTuple):
+    """One read, and the parts of it that are wanted."""
+
+    start: int
+    stop: int
+    runs: list[Run]
+
+
+def load_kvikio() -> ModuleType:
+    """Import KvikIO, or raise :class:`DeviceError` saying how to get it."""
+    try:
+        import kvikio.cufile_driver
+        import kvikio.defaults
+    except ImportError as error:
+        raise DeviceError(
+            'transport="kvikio" needs KvikIO, which could not be imported; install npystream with '
+            f'its gds12 or gds13 extra, as nvidia-smi shows, or pass transport="pinned" ({error})'
+        ) from error
+    module: ModuleType = kvikio
+    return module
+
+
+def gds_is_evident() -> bool:
+    """Say whether GPUDirect Storage seems to be there. Without its driver nothing is imported."""
+    if not os.path.exists(_GDS_DRIVER):
+        return False
+    try:
+        return not compatible_mode() and bool(load_kvikio().cufile_driver.get("is_gds_available"))
+    except (RuntimeError, OSError):
+        return False
+
+
+def compatible_mode() -> bool:
+    """Say whether KvikIO makes ordinary reads, and copies them to the device itself."""
+    return bool(load_kvikio().defaults.is_compat_mode_preferred())
+
+
+def extents(runs: list[Run], size: int, most: int) -> Iterator[Extent]:
+    """Cover ``runs``, which ascend, with reads of whole pages and of at most ``most`` bytes.
+
+    Runs in the same or neighbouring pages share a read. Only the end of the file, at ``size``,
+    cuts a page short. ``most`` is a multiple of :data:`PAGE`.
+    """
+    start = stop = 0
+    wanted: list[Run] = []
+    for offset, length, window, place in runs:
+        while length:
+            page = offset - offset % PAGE
+            if wanted and not (start <= page <= stop and offset < start + most):
+                yield Extent(start, min(stop, size), wanted)
+                wanted = []
+            if not wanted:
+                start = stop = page
+            step = min(length, start + most - offset)
+            run = (offset, step, window, place)
+            if wanted:
+                at, count, into, to = wanted[-1]
+                if (at + count, into, to + count) == (offset, window, place):
+                    run = (at, count + step, into, to)
+                    wanted.pop()
+            wanted.append(run)
+            offset, length, place = offset + step, length - step, place + step
+            stop = max(stop, offset + -offset % PAGE)
+    if wanted:
+        yield Extent(start, min(stop, size), wanted)
+
+
+class DeviceFile:
+    """A file that KvikIO has open, on up to two descriptors. Errors name it as ``shown``.
+
+    Opening and reading raise ``OSError``, or :class:`DeviceError` where CUDA failed.
+    """
+
+    def __init__(self, path: str, shown: str) -> None:
+        self._shown = shown
+        kvikio = load_kvikio()
+        try:
+            self._file = kvikio.CuFile(path, "r")
+        except (RuntimeError, OSError, ValueError) as error:
+            raise self._failure("open", error) from error
+
+    def read(self, buffer: Any, at: int, start: int, stop: int) -> None:
+        """Put bytes ``start`` to ``stop`` at ``at`` in a device buffer, blocking until all are."""
+        try:
+            count = self._file.raw_read(buffer, stop - start, start, at)
+        except (RuntimeError, OSError, ValueError) as error:
+            raise self._failure("read", error) from error
+        if count != stop - start:
+            raise self._failure("read", f"got {count:,} bytes of {stop - start:,} at {start:,}")
+
+    def fileno(self) -> int:
+        """Return one of the descriptors, which stays KvikIO's."""
+        return int(self._file.fileno())
+
+    def close(self) -> None:
+        """Close the descriptors."""
+        self._file.close()
+
+    def _failure(self, verb: str, cause: object) -> Exception:
+        text = f'KvikIO could not {verb} the file ({cause}); try transport="pinned"'
+        if "CUDA error" in text:
+            return DeviceError(text, path=self._shown)
+        # KvikIO's exceptions carry the system's error only as words.
+        code = next((code for code in _KNOWN_CAUSES if os.strerror(code) in text), errno.EIO)
+        return OSError(code, text, self._shown)

@@ -1,0 +1,154 @@
+"""Device memory that files are read into, and the copies from there to batches.
+
+A payload starts anywhere in a page, and samples lie back to back in a batch, so aligned reads
+cannot land in their final places.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+
+from npystream.errors import DeviceError
+from npystream.memory._pool import Lease
+from npystream.memory._transport import Done, PinnedTransport, Room, Span
+
+_PAGE = 4096
+_LEAST_STAGE, _MOST_STAGE = 64 << 10, 4 << 20
+
+Move = tuple[int, int, int]
+"""A target address, a source address and a size."""
+
+
+class StagingTransport(PinnedTransport):
+    """The pinned transport, plus one stage per worker. The stages are allocated once, together.
+
+    Args:
+        device_memory: The engine's cap. The stages take an eighth as much, within their bounds.
+        least_run: Shorter reads are better left to the pinned path.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        *,
+        host_room: Room,
+        device_room: Room,
+        depth: int,
+        on_failure: Done,
+        device_memory: int,
+        least_run: int,
+    ) -> None:
+        super().__init__(
+            device, host_room=host_room, device_room=device_room, depth=depth, on_failure=on_failure
+        )
+        self.least_run = least_run
+        share = device_memory // (8 * depth) // _PAGE * _PAGE
+        self._size = min(max(share, _LEAST_STAGE), _MOST_STAGE)
+        self._staging: Lease | None = None
+        self._free: SimpleQueue[int] = SimpleQueue()
+        try:
+            self._staging = self.blocks.acquire(depth * self._size + _PAGE)
+        except BaseException:
+            self.close(0)
+            raise
+        for number in range(depth):
+            self._free.put(-self._staging.block.address % _PAGE + number * self._size)
+
+    @contextmanager
+    def stage(self, spans: Sequence[Span]) -> Iterator["Stage"]:
+        """Lend a stage that leads to ``spans``, with its GPU current.
+
+        However the block is left, no copy is under way afterwards.
+        """
+        offset = self._free.get()
+        try:
+            lease = self._staging
+            if lease is None:
+                raise _closed()
+            with self._gpu.calls("prepare a read"):
+                stage = Stage(self, lease, offset, self._size, spans)
+            yield stage
+            stage.flush()
+        finally:
+            self._free.put(offset)
+
+    def move(self, moves: list[Move], leases: list[Lease]) -> None:
+        """Copy within the device, on the copy stream, and wait. ``leases`` hold both ends."""
+        try:
+            with self._lock:
+                if self._closed:
+                    moves.clear()
+                    raise _closed()
+                with self._gpu.calls("copy a batch") as runtime:
+                    kind = runtime.memcpyDeviceToDevice
+                    for target, source, size in moves:
+                        runtime.memcpyAsync(target, source, size, kind, self._stream)
+                    event = self._gpu.record(self._stream)
+            self._await_copy(event)
+        except BaseException:
+            if moves:
+                self._settle(leases)
+            raise
+
+    def close(self, patience: float) -> bool:
+        self._staging = None
+        return super().close(patience)
+
+
+class Stage:
+    """Page-aligned device memory, for one thread. It holds its block and those of its spans."""
+
+    def __init__(
+        self,
+        transport: StagingTransport,
+        lease: Lease,
+        offset: int,
+        size: int,
+        spans: Sequence[Span],
+    ) -> None:
+        self.size = size
+        self.buffer = lease.allocator.wrap(lease, offset, (size,), np.dtype(np.uint8))
+        self._transport = transport
+        self._address = lease.block.address + offset
+        self._leases = [lease, *(span.lease for span in spans)]
+        self._spans = spans
+        self._moves: list[Move] = []
+        self._used = 0
+
+    def windows(self) -> list["DeviceWindow"]:
+        """Return what stands for each span."""
+        return [DeviceWindow(self, number) for number in range(len(self._spans))]
+
+    def reserve(self, size: int) -> int:
+        """Return the offset of ``size`` free bytes, delivering what is staged if need be."""
+        if self._used + size > self.size:
+            self.flush()
+        at = self._used
+        self._used += size + -size % _PAGE
+        return at
+
+    def send(self, at: int, size: int, window: int, place: int) -> None:
+        """Have the next :meth:`flush` copy staged bytes to ``place`` in a window."""
+        lease, start, stop = self._spans[window]
+        assert 0 <= place <= stop - start - size
+        self._moves.append((lease.block.address + start + place, self._address + at, size))
+
+    def flush(self) -> None:
+        """Deliver what is staged, and wait for that."""
+        moves, self._moves, self._used = self._moves, [], 0
+        if moves:
+            self._transport.move(moves, self._leases)
+
+
+class DeviceWindow(NamedTuple):
+    """A span that the host cannot write, and the stage that leads to it."""
+
+    stage: Stage
+    number: int
+
+
+def _closed() -> DeviceError:
+    return DeviceError("the engine was closed during a read")
