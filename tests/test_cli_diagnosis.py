@@ -18,6 +18,8 @@ INFLATING = {"read": Stage(2, 1, 1), "finish": Stage(3, 3, 1), "wait": Stage(9, 
     [
         (0.95, 0.2, 0.1, True, BLOCKED, "consumer", "95%"),
         (0.95, 0.8, 0, False, BLOCKED, "consumer", "95%"),
+        (0.55, 0.1, 0.1, True, BLOCKED, "consumer", "55%"),
+        (0.55, 0.8, 0.1, False, BLOCKED, "storage", "80%"),
         (0.75, 0.98, 0, False, BLOCKED, "storage", "98%"),
         (0, 0.75, 0.9, False, BLOCKED, "link", "90%"),
         (0, 0.9, 0.75, True, BLOCKED, "CPU", "page cache"),

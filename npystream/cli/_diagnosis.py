@@ -79,9 +79,9 @@ def self_times(events: Iterable[Event]) -> dict[str, Stage]:
 def diagnose(found: Evidence) -> Bottleneck:
     """Blame the limit that explains most of a pass or, if none is near, the costliest stage."""
     nearest = max(found.consumer, found.link, found.read, _NEAR)
-    if found.consumer == nearest:
+    if found.consumer == nearest or (nearest == _NEAR and found.consumer >= 0.5):
         reason = f"its own steps take {found.consumer:.0%} of the time"
-        return Bottleneck("consumer", reason, "a faster step; loading keeps up with this one")
+        return Bottleneck("consumer", reason, "a faster step, which gains more than faster loading")
     if found.link == nearest:
         reason = f"the stream runs at {found.link:.0%} of a bare pinned copy to the GPU"
         return Bottleneck("link", reason, "sending fewer bytes, with dtype=, field= or region=")

@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from textwrap import fill
 
 from npystream._trace import Event
 from npystream.cli._measurement import Result
@@ -40,15 +39,15 @@ def write_plot(result: Result, path: Path) -> None:
     ):
         bars = axes.barh(list(rates), list(rates.values()), height=0.6, **style)
         axes.bar_label(bars, fmt="%#.3g", padding=4)
-    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=1 - 1 / (len(ceilings) + 2))
+    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=1 - 2 / (len(ceilings) + 2))
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.set_xlabel("GB/s (more is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(conditions(result), loc="left", fontsize=9, color="#555", parse_math=False)
     figure.legend(loc="outside lower right", frameon=False)
-    verdict = f"Bottleneck: {result.bottleneck.name} ({result.bottleneck.reason})"
-    figure.suptitle(fill(verdict, 80), fontsize=11, fontweight="bold")
+    verdict = f"Bottleneck: {result.bottleneck.name}\n{result.bottleneck.reason}"
+    figure.suptitle(verdict, fontsize=11, fontweight="bold")
     figure.savefig(path)
 
 

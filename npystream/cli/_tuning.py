@@ -103,6 +103,8 @@ def tune(work: Workload, given: Setup, device: str, *, cold: bool) -> Tuning:
             if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
                 break
             for setup in list(readers)[:: -1 if done % 2 else 1]:
+                if done > 1 and max(rates[setup]) < min(rates[given]) / 2:
+                    continue  # it cannot win, and its passes are the longest
                 if cold:
                     drop_from_cache(work.paths)
                 stream_pass(readers[setup], watch := Stopwatch(step=work.step))
