@@ -32,8 +32,9 @@ def _panel(axes: Any, group: dict[str, Any]) -> None:
     axes.set_yticks(range(len(rows)), labels)
     for row in group["peers"]:
         if row["loader"] == "limit":
-            axes.axvline(row["gb_per_s"], color="#c2410c", ls="--", lw=1.2)
+            axes.axvline(row["gb_per_s"], color="#c2410c", ls="--", lw=1.2, zorder=2)
     axes.set_xlim(0, 1.18 * max(row["gb_per_s_max"] for row in group["peers"]))
+    axes.locator_params(axis="x", nbins=5, prune="upper")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 

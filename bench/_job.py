@@ -109,3 +109,9 @@ class Peer:
     @property
     def rival(self) -> bool:
         return self.module != "npystream"
+
+    @property
+    def crowds(self) -> bool:
+        """Say whether it is a rival's mode with so many threads as to suit only cold storage."""
+        options = getattr(self.run, "keywords", {})
+        return self.rival and options.get("threads", options.get("workers", 0)) >= 4 * max(CORES, 2)

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -100,7 +101,10 @@ class _Entry:
 def _calibrate(entry: _Entry, seconds: float) -> float:
     """Check a peer's output, set its share of the data, and give its rough rate."""
     peer, whole, size = entry.peer, entry.whole, entry.whole.batch_size
-    importlib.import_module(peer.module)
+    if peer.module not in sys.modules:
+        importlib.import_module(peer.module)
+        gc.collect()
+        gc.freeze()  # Otherwise every collection walks the peer's huge import.
     verify(peer, entry.job(min(2 * size, whole.count)))
     if whole.cold and whole.rows:
         # Each read caches its neighbours, so only equal shares compare.
@@ -166,6 +170,8 @@ def compare(
         if peer.task != workload.task or (
             workload.archive and peer.loader not in ("npystream", "np.load")
         ):
+            continue
+        if peer.crowds and not workload.cold:
             continue
         folder = written(workload, data, peer.variant)
         if workload.cold and not entries:

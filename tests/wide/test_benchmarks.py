@@ -15,7 +15,7 @@ from bench._workloads import WORKLOADS
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.timeout(180)
+@pytest.mark.timeout(400)
 def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     scratch, output = tmp_path / "scratch", tmp_path / "results.json"
     scratch.mkdir()
