@@ -67,7 +67,7 @@ class Core:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.scheduler = Scheduler(settings.threads)
+        self.scheduler = Scheduler(settings.threads, elastic=settings.elastic)
         self.forked = False
         self.loaders: dict[int, Any] = {}
         """The lane of each thread that has loads under way."""
@@ -99,7 +99,8 @@ class Core:
         with self._lock:
             if self._started is None or self._started.error is not None:
                 started: Promise[None] = Promise()
-                scheduler, closed = Scheduler(self.settings.threads), Promise[None]()
+                scheduler = Scheduler(self.settings.threads, elastic=self.settings.elastic)
+                closed: Promise[None] = Promise()
                 thread = threading.Thread(
                     target=self._run,
                     args=(scheduler, started, closed),

@@ -27,6 +27,7 @@ import anyio
 
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError
+from npystream.io._table import blocked_seconds
 
 Work = Callable[[], None]
 
@@ -37,6 +38,9 @@ _TICK = 0.1
 _QUIET_TICKS = 20
 _STUCK = 0.3
 _MAX_RELIEF = 32
+_MAX_EXTRA = 14
+_BLOCKING_LASTS = 1.0
+"""Seconds for which extra workers stay after the last work that mostly waited for storage."""
 
 _log = logging.getLogger("npystream")
 
@@ -61,9 +65,14 @@ class Lane(Protocol):
 
 
 class Scheduler:
-    """Runs the work of many lanes, fairly, on ``threads`` workers."""
+    """Runs the work of many lanes, fairly, on ``threads`` workers.
 
-    def __init__(self, threads: int) -> None:
+    An ``elastic`` one has more of them while reads spend most of their time asleep.
+    """
+
+    def __init__(self, threads: int, *, elastic: bool = False) -> None:
+        self._elastic = elastic
+        self._blocked_at = -math.inf
         self.lock = threading.RLock()  # never re-entered; it is an RLock to know its owner
         self.threads = threads
         self._process = os.getpid()
@@ -225,18 +234,19 @@ class Scheduler:
                     lane.shed()
                 now, working = time.monotonic(), len(self._workers) - self._idle
                 stuck = sum(now - since > _STUCK for since in self._workers.values())
-                wanted = self.threads + min(stuck, _MAX_RELIEF)
+                extra = _MAX_EXTRA if now - self._blocked_at < _BLOCKING_LASTS else 0
+                wanted = self.threads + max(min(stuck, _MAX_RELIEF), extra)
                 self._surplus = max(len(self._workers) - wanted, 0)
                 missing = wanted - len(self._workers) if self._has_work() else 0
                 if self._surplus and self._idle:
                     self._idle -= 1
                     self._bell.put(None)
-                quiet = 0 if working or self._surplus else quiet + 1
+                quiet = 0 if working or self._surplus or extra else quiet + 1
                 self._watching = quiet < _QUIET_TICKS
                 if not self._watching:
                     self._activity = anyio.Event()
             if missing > 0:
-                _log.info("%d workers are held up by reads; adding %d", stuck, missing)
+                _log.info("workers are held up by reads; adding %d", missing)
             with suppress(RuntimeError):  # no thread to be had; the next tick tries again
                 for _ in range(missing):
                     self._hire()
@@ -284,7 +294,13 @@ class Scheduler:
                 if not self._watching:
                     self._watching = True
                     self.post(self._activity.set)
-        (work or self._bell.get)()
+        if work is None or not self._elastic:
+            (work or self._bell.get)()
+            return True
+        began, blocked = time.monotonic(), blocked_seconds()
+        work()
+        if 2 * (blocked_seconds() - blocked) > (ended := time.monotonic()) - began:
+            self._blocked_at = ended
         return True
 
     def _next_work(self) -> Work | None:

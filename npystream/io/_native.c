@@ -213,6 +213,11 @@ static PyObject *read_rows(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+static PyObject *blocked_seconds(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyFloat_FromDouble(ns_blocked_seconds());
+}
+
 static int describe_walk(const Py_buffer *dst, const Py_buffer *src, ns_walk *walk)
 {
     if (dst->ndim != src->ndim || dst->ndim > NS_MAX_DIMS || dst->itemsize != src->itemsize)
@@ -325,6 +330,7 @@ static PyMethodDef methods[] = {
     {"read_rows", read_rows, METH_VARARGS,
      "Run a read table, fill got and stamps, and return (incomplete rows, bytes read, ways)."},
     {"new_mappings", new_mappings, METH_VARARGS, "Return room for one mapping per listed file."},
+    {"blocked_seconds", blocked_seconds, METH_NOARGS, "How long this thread's reads have slept."},
     {"copy_items", copy_items, METH_VARARGS,
      "Copy the raw items of one strided array to another that does not overlap it."},
     {"reverse_items", reverse_items, METH_O,

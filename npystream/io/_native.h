@@ -50,6 +50,9 @@ void ns_read_prepare(void);
 ns_totals ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, int64_t *got,
                        ns_stamp *stamps, ns_options options);
 
+/* The time that this thread has slept in tables whose waits did not overlap. Linux only. */
+double ns_blocked_seconds(void);
+
 typedef struct {
     ptrdiff_t length, dst_step, src_step;
 } ns_axis;

@@ -230,6 +230,7 @@ ns_totals ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, in
                        ns_stamp *stamps, ns_options options)
 {
     ns_run ring[MAX_PARKED];
+    ns_usage before = ns_usage_now();
     reader r = {.options = options, .spans = spans, .folder_fd = -1, .parked = ring};
     for (size_t first = 0, end = 0; first < count; first = end) {
         const ns_row *row = &rows[first];
@@ -253,5 +254,6 @@ ns_totals ns_read_rows(const ns_row *rows, size_t count, struct iovec *spans, in
     drain(&r);
     leave_folder(&r);
     free(r.bounce);
+    ns_count_blocking(before, count);
     return r.totals;
 }

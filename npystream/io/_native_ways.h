@@ -38,4 +38,14 @@ int ns_read_mapped(ns_run *run, ns_mappings *kept);
  * `*bounce` is NULL or memory from an earlier call; the caller frees it. */
 int ns_read_direct(ns_run *run, char **bounce);
 
+typedef struct {
+    long sleeps;
+    double idle; /* the clock, less the thread's time on a processor */
+} ns_usage;
+
+ns_usage ns_usage_now(void);
+
+/* Add a table of `rows` rows, begun at `before`, to `ns_blocked_seconds` if it slept often. */
+void ns_count_blocking(ns_usage before, size_t rows);
+
 #endif

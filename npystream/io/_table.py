@@ -58,6 +58,14 @@ class Mappings:
         self.python: dict[int, mmap.mmap] = {}
 
 
+def blocked_seconds() -> float:
+    """Return how long this thread has slept in tables that waited for one file or row at a time.
+
+    Only the C loop on Linux can tell.
+    """
+    return _native.blocked_seconds() if NATIVE else 0.0
+
+
 def read_table(
     blob: bytes,
     starts: NDArray[np.int64],
