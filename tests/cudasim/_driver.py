@@ -28,7 +28,8 @@ def _put(address: int, value: int, kind: Any = ctypes.c_size_t) -> None:
 
 def _calls(runtime: Runtime) -> dict[str, Callable[..., int | None]]:
     """Driver calls by name. A context is its device's number plus one."""
-    thread = threading.local()
+    # Not a threading.local, which a foreign thread loses between two callbacks.
+    stacks: dict[int, list[int]] = {}
     word = ctypes.c_int
 
     def attribute(out: int, which: int, pointer: int, _: int = 0) -> int | None:
@@ -56,12 +57,12 @@ def _calls(runtime: Runtime) -> dict[str, Callable[..., int | None]]:
         return None
 
     def push(context: int, *_: int) -> None:
-        thread.__dict__.setdefault("stack", []).append(runtime.getDevice())
+        stacks.setdefault(threading.get_ident(), []).append(runtime.getDevice())
         runtime.setDevice(context - 1)
 
     def pop(out: int, *_: int) -> None:
         _put(out, runtime.getDevice() + 1)
-        runtime.setDevice(thread.stack.pop())
+        runtime.setDevice(stacks[threading.get_ident()].pop())
 
     def copy(dst: int, src: int, size: int, stream: int) -> None:
         runtime.call("memcpyAsync", dst, src, size, 4, stream)
