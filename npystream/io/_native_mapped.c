@@ -11,8 +11,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-/* The processor finds the rest of a row by itself, once it has seen the beginning. */
-#define PREFETCH_BYTES 512
+/* In a longer row the processor's own prefetching does as well. */
+#define MAX_PREFETCHED_BYTES 16384
 #define PREFETCH_ROWS 2
 #define LINE_BYTES 64
 
@@ -75,19 +75,28 @@ static int64_t within(const ns_row *row, int64_t size)
     return left < row->length ? left : row->length;
 }
 
+/* Copy a row, and fetch a later one line by line meanwhile, which keeps the memory bus busy. */
+static void copy_ahead(char *dest, const char *source, int64_t length, const char *later,
+                       int64_t later_length)
+{
+    int64_t both = length < later_length ? length : later_length, at = 0;
+    __builtin_prefetch(later, 0, 2);
+    for (; length <= MAX_PREFETCHED_BYTES && at + LINE_BYTES <= both; at += LINE_BYTES) {
+        __builtin_prefetch(later + at, 0, 2);
+        memcpy(dest + at, source + at, LINE_BYTES);
+    }
+    memcpy(dest + at, source + at, (size_t)(length - at));
+}
+
 static void copy_rows(ns_run *run, const char *bytes, int64_t size)
 {
     for (size_t i = 0; i < run->count; i++) {
-        if (i + PREFETCH_ROWS < run->count) {
-            const ns_row *next = &run->rows[i + PREFETCH_ROWS];
-            int64_t length = within(next, size);
-            for (int64_t at = 0; at < length && at < PREFETCH_BYTES; at += LINE_BYTES)
-                __builtin_prefetch(bytes + next->offset + at);
-        }
         const ns_row *row = &run->rows[i];
-        int64_t length = run->got[i] = within(row, size);
+        const ns_row *later = i + PREFETCH_ROWS < run->count ? row + PREFETCH_ROWS : NULL;
+        int64_t length = run->got[i] = within(row, size), ahead = later ? within(later, size) : 0;
         if (length > 0)
-            memcpy(row->dest, bytes + row->offset, (size_t)length);
+            copy_ahead(row->dest, bytes + row->offset, length, bytes + (ahead ? later->offset : 0),
+                       ahead);
         run->bytes_read += length;
     }
     run->done = run->count;
