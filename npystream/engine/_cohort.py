@@ -11,7 +11,15 @@ from npystream.engine._column import Column, Guess
 from npystream.engine._core import Settings
 from npystream.engine._finish import Part, part_for
 from npystream.engine._gather import Gather
-from npystream.engine._plan import LARGE_SAMPLE, PIECE_FILES, PIECE_ROWS, Piece, Plan, piece_length
+from npystream.engine._plan import (
+    LARGE_SAMPLE,
+    PIECE_BYTES,
+    PIECE_FILES,
+    PIECE_ROWS,
+    Piece,
+    Plan,
+    piece_length,
+)
 from npystream.engine._request import Group, Request
 from npystream.engine._row_column import RowColumn
 from npystream.io._access import Access, Ints
@@ -45,12 +53,24 @@ class Cohort:
         marks = [mark for c in columns.values() if c.guess for _, mark in c.guess.stored.marks]
         table = sum(map(len, marks)) + _ROW_BYTES * (len(marks) + sum(len(r.runs) for r in recipes))
         most = PIECE_ROWS if self._rows else PIECE_FILES
-        self.piece_length = piece_length(max(self.sample_bytes, table), most)
+        # Rows need a new table for every piece, which takes more bytes to pay for; and more again
+        # where the bytes come at the speed of memory.
+        stretch = (
+            (4 if route.mmap else 2) if self._rows and self.sample_bytes < PIECE_BYTES // 8 else 1
+        )
+        self.piece_length = piece_length(max(self.sample_bytes, table) // stretch, most)
         ragged = any(column.shaping.ragged != "error" for column in columns.values())
         self.divides = len(columns) == 1 and self.sample_bytes > LARGE_SAMPLE and not ragged
         """Whether single samples are cut into pieces."""
         self.surveys = ragged or self.divides
         """Whether samples must be located before a job can be planned."""
+        alone = len(columns) == 1 and not self.surveys
+        self._sprint = first.sprint() if alone and isinstance(first, RowColumn) else None
+        self._mapped: dict[object, KeptFiles] = {}
+
+    def release(self) -> None:
+        """Let go of the mappings, which are kept from pass to pass."""
+        self._mapped = {}
 
     def survey(self, request: Request) -> int:
         """Locate every sample of ``request``. Return the bytes read."""
@@ -65,6 +85,11 @@ class Cohort:
     ) -> int:
         """Read a piece into one window per column. Return the bytes read."""
         access = self._access(request)
+        if self._sprint is not None and isinstance(windows[0], np.ndarray):
+            ((column, start, _),), span = piece.ranges, slice(piece.first, piece.last)
+            places = plan.placements[column].starts[span] - start
+            if self._sprint.read(access, request.indices[span], places, windows[0]):
+                return access.bytes_read
 
         def read(groups: list[list[Group]]) -> None:
             if parts := _parts(groups, plan, piece):
@@ -93,6 +118,8 @@ class Cohort:
         # Rows come back to their files all pass long; a surveyed archive, within its job.
         if self._rows or (self.surveys and self._archived):
             table = request.kept if self._rows else request.surveyed
+            if self._rows and self._route.mmap:  # a new mapping would fault in every page again
+                table = self._mapped
             kept = table.get(self) or table.setdefault(self, KeptFiles(self._listing))
         return Access(self._listing, max_header=self._max_header, kept=kept, route=self._route)
 

@@ -57,6 +57,7 @@ class Column(ABC):
     """The first readable sample's recipe, by which jobs are sized."""
     guess: Guess | None = None
     probes_archives = False
+    _glimpse: list[bytes] | None = None
 
     def __init__(self, source: Source, *, seed: int, max_header: int) -> None:
         self.listing = source._listing()
@@ -88,6 +89,15 @@ class Column(ABC):
 
     def identity(self) -> list[bytes]:
         """Return what a checkpoint knows this data by. Version 1 of the state fixes it."""
+        return [self.listing.digest(), *self.glimpse()]
+
+    def glimpse(self) -> list[bytes]:
+        """Return the first readable array's type, shape and a few values. They are read once."""
+        if self._glimpse is None:
+            self._glimpse = self._read_glimpse()
+        return self._glimpse
+
+    def _read_glimpse(self) -> list[bytes]:
         file, stored = self._first
         header, stream = stored.header, stored.stream
         if stream is None:
@@ -97,7 +107,7 @@ class Column(ABC):
         else:
             values = stream.crc.to_bytes(4, "little")
         described = f"{header.dtype.str} {header.shape}".encode()
-        return [self.listing.digest(), described, values]
+        return [described, values]
 
     def _access(self) -> Access:
         return Access(self.listing, max_header=self._max_header)

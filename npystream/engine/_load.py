@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +15,17 @@ from npystream.engine._reading import Reading, reading_for, region_of
 from npystream.engine._recipe import Recipe
 from npystream.engine._region import Region, RegionFunction, checked_region
 from npystream.engine._selection import Layout, Selection
+from npystream.engine._straight import NeedsHost, read_runs
 from npystream.errors import Error, LimitError
-from npystream.io._blob import Blob, MemoryBlob, find_array, open_blob
+from npystream.io._blob import Blob, FileBlob, MemoryBlob, find_array, open_blob
 from npystream.io._checksum import bad_checksum, crc32_rows
 from npystream.io._inflate import inflate
 from npystream.io._npy import Header
 from npystream.io._route import Route
 from npystream.io._stored import Stored
 from npystream.memory._pool import Bytes
+from npystream.memory._staging import StagingTransport
+from npystream.memory._transport import Span
 
 Content = str | MemoryBlob | NDArray[Any]
 """A path, a file's bytes, or an array."""
@@ -130,6 +134,24 @@ class Load:
             for error in recipe.finish(raw, out, 1).values():
                 error.path = self._blob.path
                 raise error
+
+    def send(self, span: Span, via: StagingTransport) -> bool:
+        """Read one of the ranges into ``span`` with KvikIO; or say that it needs :meth:`write`."""
+        blob, stored, recipe = self._blob, self._stored, self.recipe
+        if not (isinstance(blob, FileBlob) and blob.path and recipe.plain and recipe.nbytes):
+            return False
+        if stored.stream is not None or stored.checksum is not None:
+            return False
+        if span.stop - span.start < recipe.nbytes:
+            recipe = recipe.part(span.start, span.stop)
+        length, offsets = recipe.run_length, (recipe.runs + self._start).tolist()
+        if length >= via.least_run:
+            runs = sorted((offset, length, 0, k * length) for k, offset in enumerate(offsets))
+            with suppress(NeedsHost):
+                with via.stage([span]) as stage:
+                    read_runs(blob.path, blob.path, blob.stamp.tolist(), runs, stage)
+                return True
+        return False
 
     def _read(self, recipe: Recipe, raw: Bytes) -> None:
         blob, stored, offsets = self._blob, self._stored, recipe.runs + self._start

@@ -25,6 +25,7 @@ from npystream.engine._request import without_frames
 from npystream.engine._scheduler import Work
 from npystream.engine._waiting import Promise
 from npystream.memory._pool import Lease, block_size
+from npystream.memory._staging import StagingTransport
 from npystream.memory._tensor import lend_tensor
 from npystream.memory._transport import Span
 
@@ -204,13 +205,15 @@ class Loader:
         load, lease, done = errand.load, errand.lease, functools.partial(self._done, errand)
         assert load is not None
         assert lease is not None
+        transport, span, sent = self._core.transport, Span(lease, start, stop), False
         try:
-            spans = [Span(lease, start, stop)]
-            self._core.transport.fill(
-                spans, lambda out: load.write(start, stop, *out), done, stock=1
-            )
+            sent = isinstance(transport, StagingTransport) and load.send(span, transport)
+            if not sent:
+                transport.fill([span], lambda out: load.write(start, stop, *out), done, stock=1)
         except BaseException as error:
             done(error)
+        if sent:
+            done(None)
 
     def _done(self, errand: _Errand, error: BaseException | None) -> None:
         with self._scheduler.lock:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from npystream.engine._catalog import Catalog, Sources
+from npystream.engine._column import Column
 from npystream.engine._engine import Engine, default_engine
 from npystream.engine._planner import Planner
 from npystream.engine._relay import relay
@@ -123,7 +124,7 @@ class Opener:
         self._closing.fail(_closed())
         opening = self._opening if self._process == os.getpid() else None
         if opening and opening.done and not opening.error and (planner := opening.result().planner):
-            planner.cache.clear()
+            planner.release()
         return _closed()
 
     def _prepare(self) -> Opened:
@@ -145,9 +146,11 @@ class Opener:
             in_order=sampling.in_order,
             masks=self._masks,
         )
-        # Now, so that state_dict() will not block. A bad file is reported at its own place.
-        with suppress(Error, OSError):
-            catalog.fingerprint()
+        # Now, so that state_dict() will read no file. A bad file is reported at its own place.
+        for column in catalog.columns:
+            if isinstance(column, Column):
+                with suppress(Error, OSError):
+                    column.glimpse()
         return planner
 
 

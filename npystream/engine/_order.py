@@ -20,7 +20,7 @@ Order = Callable[[Ints], Ints]
 
 _ROUNDS = 6
 _SMALL = 4096
-_CHUNK = 8192
+_CHUNK = 16384
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -61,11 +61,13 @@ class Permutation:
     def _scramble(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         side = math.isqrt(self._length - 1) + 1
         radixes = np.uint64(side), np.uint64(-(-self._length // side))
-        digits = list(np.divmod(values, radixes[1]))
+        high = values // radixes[1]
+        digits = [high, values - high * radixes[1]]
         for number, key in enumerate(self._keys):
             this = number % 2
             shift = _mix(digits[1 - this] + key) >> np.uint64(1)
-            digits[this] = (digits[this] + shift) % radixes[this]
+            shift += digits[this]
+            digits[this] = shift - shift // radixes[this] * radixes[this]  # `%` is not vectorised
         scrambled: NDArray[np.uint64] = digits[0] * radixes[1] + digits[1]
         return scrambled
 
@@ -105,8 +107,9 @@ class Schedule:
         if begin < at or end > at + len(indices):
             # NumPy's cost is mostly per call, so one call serves several jobs.
             numbers = np.arange(begin, min(max(end, begin + _CHUNK), self._samples))
-            # Padding wraps round to the epoch's first samples.
-            positions = (self.start + self._rank + numbers * self._world) % self.length
+            positions = numbers * self._world + (self.start + self._rank)
+            if positions[-1] >= self.length:  # padding wraps round to the epoch's first samples
+                positions %= self.length
             at, indices = begin, self._order(positions) if self._order else positions
             self._chunk = at, indices
         valid = None if end <= self._real else np.arange(begin, end) < self._real

@@ -72,6 +72,13 @@ class Planner:
             return 1
         return max(min(cohort.piece_length for _, cohort in self._cohorts) // self.batch_size, 1)
 
+    def release(self) -> None:
+        """Let go of what is kept from pass to pass."""
+        self.cache.clear()
+        for _, cohort in self._cohorts:
+            if isinstance(cohort, Cohort):
+                cohort.release()
+
     def pieces(self, samples: int) -> int:
         """Estimate how many pieces of a job can keep a worker busy."""
         return max(math.ceil(samples / cohort.piece_length) for _, cohort in self._cohorts)

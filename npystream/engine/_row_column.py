@@ -11,6 +11,7 @@ from npystream.engine._column import Column, Spots, at
 from npystream.engine._request import Group, Request
 from npystream.engine._selection import Layout
 from npystream.engine._sources import Rows
+from npystream.engine._sprint import MOST_SAMPLES, Sprint
 from npystream.engine._waiting import Promise
 from npystream.errors import Error, MismatchError
 from npystream.io._access import Access, Ints
@@ -87,6 +88,17 @@ class RowColumn(Column):
         for files in groups_of(self._style):
             if (stored := self._styles[self._style[files[0]]].scattered) is not None:
                 yield stored, files
+
+    def sprint(self) -> Sprint | None:
+        """Return the short way to this column's samples, if each is one plain range."""
+        (layout, hop, scattered), *others = self._styles
+        if others or scattered or callable(self._region) or len(self) >= MOST_SAMPLES:
+            return None
+        recipe, shift, _ = self._checked(layout, self._region, None)
+        if not recipe.plain or len(recipe.runs) > 1 or not recipe.nbytes:
+            return None
+        bases = self._origins + shift + recipe.runs[0] - self._firsts[:-1] * hop
+        return Sprint(self._firsts[1:], bases, hop, recipe.nbytes, self._stamps)
 
     def locate(self, request: Request, positions: Ints, access: Access) -> list[Group]:
         indices = request.indices[positions]

@@ -102,12 +102,12 @@ class FileBlob:
     def __init__(self, path: str, stamp: Ints, route: Route) -> None:
         self.path: str | None = path
         self.size = int(stamp[0])
-        self._stamp = stamp
+        self.stamp = stamp
         self._access = _access(path, route)
 
     def read(self, offset: int, length: int) -> bytes:
         buffer = bytearray(length)
-        self._access.read_into(0, offset, buffer, self._stamp)
+        self._access.read_into(0, offset, buffer, self.stamp)
         return bytes(buffer)
 
     def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
@@ -118,7 +118,7 @@ class FileBlob:
         outcome = self._access.read(_FIRST, rows, [out], stat=True)
         if outcome.incomplete and (got := int(outcome.got.min())) < 0:
             raise self._access.failure(0, got)
-        if outcome.incomplete or (self._stamp != outcome.stamps).any():
+        if outcome.incomplete or (self.stamp != outcome.stamps).any():
             raise changed(self._access.listing.path(0))
 
 

@@ -11,10 +11,16 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 /* In a longer row the processor's own prefetching does as well. */
 #define MAX_PREFETCHED_BYTES 16384
 #define PREFETCH_ROWS 2
 #define LINE_BYTES 64
+/* So much would not stay in a core's cache, so it is written past it. */
+#define MIN_STREAMED_BYTES (1 << 20)
 
 typedef struct {
     char *bytes;
@@ -75,30 +81,49 @@ static int64_t within(const ns_row *row, int64_t size)
     return left < row->length ? left : row->length;
 }
 
+/* A streaming store spares the read of the line that it overwrites. */
+static void copy_line(char *dest, const char *source, int streams)
+{
+#ifdef __x86_64__
+    if (streams) {
+        for (int at = 0; at < LINE_BYTES; at += 16)
+            _mm_stream_si128((void *)(dest + at), _mm_loadu_si128((const void *)(source + at)));
+        return;
+    }
+#endif
+    (void)streams;
+    memcpy(dest, source, LINE_BYTES);
+}
+
 /* Copy a row, and fetch a later one line by line meanwhile, which keeps the memory bus busy. */
 static void copy_ahead(char *dest, const char *source, int64_t length, const char *later,
-                       int64_t later_length)
+                       int64_t later_length, int streams)
 {
+    streams = streams && (uintptr_t)dest % LINE_BYTES == 0;
     int64_t both = length < later_length ? length : later_length, at = 0;
     __builtin_prefetch(later, 0, 2);
     for (; length <= MAX_PREFETCHED_BYTES && at + LINE_BYTES <= both; at += LINE_BYTES) {
         __builtin_prefetch(later + at, 0, 2);
-        memcpy(dest + at, source + at, LINE_BYTES);
+        copy_line(dest + at, source + at, streams);
     }
     memcpy(dest + at, source + at, (size_t)(length - at));
 }
 
 static void copy_rows(ns_run *run, const char *bytes, int64_t size)
 {
+    int streams = run->rows->length > MIN_STREAMED_BYTES / (int64_t)run->count;
     for (size_t i = 0; i < run->count; i++) {
         const ns_row *row = &run->rows[i];
         const ns_row *later = i + PREFETCH_ROWS < run->count ? row + PREFETCH_ROWS : NULL;
         int64_t length = run->got[i] = within(row, size), ahead = later ? within(later, size) : 0;
         if (length > 0)
             copy_ahead(row->dest, bytes + row->offset, length, bytes + (ahead ? later->offset : 0),
-                       ahead);
+                       ahead, streams);
         run->bytes_read += length;
     }
+#ifdef __x86_64__
+    _mm_sfence(); /* other threads and the GPU must see the streamed lines */
+#endif
     run->done = run->count;
 }
 

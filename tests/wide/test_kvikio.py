@@ -110,6 +110,25 @@ def test_a_large_sample_is_read_in_pieces(tmp_path, gpu):
     assert transport == "kvikio"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "region", "straight"),
+    [
+        ("u1", (5, 4_000_001), None, True),
+        ("i4", (20, 50_001), np.s_[3::5], True),
+        (">i4", (20, 50_001), None, False),
+        ("i4", SHAPE, None, False),
+    ],
+)
+async def test_load_uses_it_for_large_plain_files(
+    tmp_path, gpu, spy, dtype, shape, region, straight
+):
+    path = write(tmp_path / "a.npy", dtype, shape)
+    async with ns.Engine(device=gpu, transport="kvikio", threads=2) as engine:
+        tensor = await engine.load(path, region=region)
+    assert np.array_equal(tensor.numpy(), np.load(path)[region or ...])
+    assert bool(spy.reads) == straight
+
+
 def test_shuffled_rows_and_overlapping_windows(tmp_path, engine):
     paths = write_many(tmp_path, 3, "i4", SHAPE)
     rows = np.concatenate([np.load(path) for path in paths])
