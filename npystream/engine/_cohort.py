@@ -86,8 +86,8 @@ class Cohort:
         """Read a piece into one window per column. Return the bytes read."""
         access = self._access(request)
         if self._sprint is not None and isinstance(windows[0], np.ndarray):
-            ((column, start, _),), span = piece.ranges, slice(piece.first, piece.last)
-            places = plan.placements[column].starts[span] - start
+            ((number, start, _),), span = piece.ranges, slice(piece.first, piece.last)
+            places = plan.placements[number].starts[span] - start
             if self._sprint.read(access, request.indices[span], places, windows[0]):
                 return access.bytes_read
 

@@ -49,4 +49,6 @@ def reading_for(
     """Apply field, region, view and dtype to a layout. The errors raised have no path yet."""
     layout, start = field_of(layout, selection.field)
     crop, shift = crop_of(region or (), layout.shape, layout.strides)
-    return Reading(recipe_for(layout, crop, selection), start + shift, frame)
+    recipe = recipe_for(layout, crop, selection)
+    # In an empty array, the place of a field or an index may lie past the end.
+    return Reading(recipe, start + shift if recipe.run_length else 0, frame)
