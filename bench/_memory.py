@@ -4,6 +4,7 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ _SMALL = replace(WORKLOADS["128KiB"], batches=32)
 
 def _stream_and_report(folder: str, count: int, batch_size: int) -> None:
     paths = file_paths(folder, count)
-    stream(Job(paths, batch_size, count, lambda _batch: None))
+    # The consumer pauses early on, so that the read-ahead is full at least once in either run.
+    pauses = iter([0, 0.5])
+    stream(Job(paths, batch_size, count, lambda _batch: time.sleep(next(pauses, 0))))
     path_bytes = sys.getsizeof(paths) + sum(map(sys.getsizeof, paths))
     print(json.dumps(peak_memory() - path_bytes))
 

@@ -62,7 +62,7 @@ def chore_for(part: Part, scratch: int, scratch_used: int, checksums_used: int) 
     plain = recipe.plain and strides is None
     if plain and group.checksum is None and not group.indirect:
         return None
-    packed = strides is None and bool((np.diff(places) == recipe.nbytes).all())
+    packed = strides is None and (count == 1 or bool((np.diff(places) == recipe.nbytes).all()))
     if not (plain or (packed and recipe.in_place)):
         buffer, places = scratch, scratch_used + np.arange(count) * recipe.raw_nbytes
     return Chore(part, buffer, places, packed, checksums_used)

@@ -85,7 +85,7 @@ class Access:
             stat=stat,
             way=route.way,
             mappings=kept.mappings if route.mmap and kept is not None and not self._owned else None,
-            depth=spare_descriptors(),
+            depth=spare_descriptors() if len(rows) > 1 else 0,
         )
         route.note(outcome.ways)
         self.bytes_read += outcome.bytes_read
@@ -98,6 +98,12 @@ class Access:
         """
 
         def read(offset: int, length: int) -> bytes:
+            # An archive takes several small reads, for which a table costs more than the read.
+            if file in self._held and not (self.route.direct or self.route.mmap):
+                with suppress(OSError):  # the table tries again, and explains
+                    if len(data := os.pread(self._held[file], length, offset)) == length:
+                        self.bytes_read += length
+                        return data
             buffer = np.empty(length, np.uint8)
             self.read_into(file, offset, buffer)
             return buffer.tobytes()

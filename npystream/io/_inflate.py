@@ -8,6 +8,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ except ImportError:
     codec = zlib
 
 _PIECE = 1 << 20
+_SHORT = 256 << 10
 _FIRST_READ = 768
 """Enough for a block's code tables and a usual header."""
 
@@ -44,8 +46,10 @@ def inflate(
         FormatError: The data is damaged, or its size or checksum is not the declared one.
         ValueError: A range lies outside the member, or ``out`` is too small.
     """
-    order = offsets.argsort()
-    starts, places = offsets[order].tolist(), (order * length).tolist()
+    starts, places = offsets.tolist(), [0]
+    if len(starts) > 1:
+        order = offsets.argsort()
+        starts, places = offsets[order].tolist(), (order * length).tolist()
     if length < 0 or (starts and (starts[0] < 0 or starts[-1] + length > member.size)):
         raise ValueError("every range must lie within the member")
     if len(out) < len(starts) * length:
@@ -57,12 +61,13 @@ def inflate(
             if high > member.size:
                 raise damaged(f"it inflates past its declared size of {member.size} bytes")
             crc = codec.crc32(piece, crc)
-            # NumPy copies without the GIL, which a memoryview does not.
-            source = np.frombuffer(piece, np.uint8)
+            # NumPy copies without the GIL, but handing that over costs more than a short copy.
+            source: Any = memoryview(piece) if len(piece) <= _SHORT else np.frombuffer(piece, "u1")
+            target: Any = out.data if len(piece) <= _SHORT else out
             for k in range(bisect_right(starts, low - length), bisect_left(starts, high)):
                 first, last = max(starts[k], low), min(starts[k] + length, high)
                 shift = places[k] - starts[k]
-                out[first + shift : last + shift] = source[first - low : last - low]
+                target[first + shift : last + shift] = source[first - low : last - low]
             low = high
         if low < member.size:
             raise _short(low, member)

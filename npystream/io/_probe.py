@@ -1,6 +1,7 @@
 """Finds out what many files hold by reading their headers."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -85,8 +86,8 @@ def not_an_archive(member: str, path: str | None) -> MismatchError:
 def groups_of(labels: Ints) -> list[Ints]:
     """Split ``range(len(labels))`` by label, keeping each part in ascending order."""
     order = np.argsort(labels, kind="stable")
-    edges = np.flatnonzero(np.diff(labels[order])) + 1
-    return np.split(order, edges) if len(order) else []
+    edges = [0, *(np.flatnonzero(np.diff(labels[order])) + 1).tolist(), len(order)]
+    return [order[start:stop] for start, stop in pairwise(edges)] if len(order) else []
 
 
 def _group(heads: np.ndarray) -> list[Ints]:
