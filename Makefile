@@ -1,4 +1,5 @@
 # Every target but gpu-check sets up $(VENV) by itself. It needs Python >= 3.11 and a C compiler.
+# test-wide also needs the programs that scripts/install_programs.sh installs.
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
@@ -15,7 +16,7 @@ CUDA_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,cuda13)
 SIMULATED_CUPY := cupy-cuda13x==14.2.*
 TEST_CUPY := $(if $(CUDA),$(CUDA_EXTRA),$(if $(filter Linux,$(shell uname -s)),simulated))
 
-.PHONY: help demo test test-wide test-all soak fuzz lint build native bench gpu-check
+.PHONY: help demo test test-wide test-all soak fuzz lint build native programs bench gpu-check
 .NOTPARALLEL:
 
 help:
@@ -36,10 +37,14 @@ demo: $(VENV)/.has-package $(if $(CUDA),$(VENV)/.has-$(CUDA_EXTRA)) native
 test: $(VENV)/.has-test $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests --ignore=tests/wide --ignore=tests/soak $(PYTEST_ARGS)
 
-test-wide: $(VENV)/.has-test-all $(VENV)/.has-plot $(TEST_CUPY:%=$(VENV)/.has-%) native
+test-wide: programs $(VENV)/.has-test-all $(VENV)/.has-plot $(TEST_CUPY:%=$(VENV)/.has-%) native
 	$(BIN)/python -m pytest tests/wide $(PYTEST_ARGS)
 
 test-all: test test-wide
+
+# Installing these changes the system, so it is never done unasked.
+programs:
+	@scripts/install_programs.sh --check
 
 soak: $(VENV)/.has-test native
 	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/python -m pytest tests/soak -raP $(PYTEST_ARGS)

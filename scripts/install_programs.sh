@@ -1,0 +1,53 @@
+#!/bin/sh
+# Installs the programs that tests/wide starts, each only if it is missing: Open MPI and nginx
+# from Debian, for the whole system, and SeaweedFS from conda-forge, into .programs.
+# With --check it installs nothing, and fails if any is missing.
+set -eu
+cd "$(dirname "$0")/.."
+PATH="$PATH:/usr/sbin:$PWD/.programs/bin"
+
+has() { command -v "$1" >/dev/null; }
+fail() { echo "$0: $*" >&2; exit 1; }
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
+# nginx's package starts a server on port 80 unless this policy forbids it.
+policy=/usr/sbin/policy-rc.d
+forbid_services() {
+    if [ ! -e $policy ]; then
+        trap 'as_root rm -f $policy' EXIT
+        trap 'exit 1' HUP INT TERM
+        printf '#!/bin/sh\nexit 101\n' | as_root tee $policy >/dev/null
+        as_root chmod +x $policy
+    fi
+    $policy nginx start && verdict=0 || verdict=$?
+    [ $verdict = 101 ] || fail "$policy would let nginx start as a service; install nginx yourself"
+}
+
+if [ $# != 0 ]; then
+    [ "$*" = --check ] || fail "the only option is --check"
+    missing=
+    has mpirun || missing="$missing, Open MPI (Debian's openmpi-bin)"
+    has nginx || missing="$missing, nginx (Debian's nginx)"
+    has weed || missing="$missing, SeaweedFS (conda-forge's seaweedfs)"
+    [ -z "$missing" ] || fail "tests/wide needs${missing#,}. To install, run $0"
+    exit
+fi
+
+packages=
+has mpirun || packages="$packages openmpi-bin"
+has nginx || packages="$packages nginx"
+if [ -n "$packages" ]; then
+    has apt-get || fail "there is no apt-get; install your system's equivalent of:$packages"
+    case $packages in *nginx) forbid_services ;; esac
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --yes --no-install-recommends $packages
+    # The package also enables its service for the next boot.
+    case $packages in *nginx) as_root update-rc.d nginx disable ;; esac
+fi
+
+if ! has weed; then
+    has micromamba || fail "install micromamba, or put SeaweedFS's weed on PATH"
+    micromamba create --yes --quiet --prefix "$PWD/.programs" \
+        --override-channels --channel conda-forge seaweedfs
+fi
