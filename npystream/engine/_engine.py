@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from typing import Literal, Self, final
+from functools import partial
+from typing import Any, Literal, Self, final
 
 from npystream.engine._core import Core, Settings
 from npystream.engine._load import Wish
@@ -25,7 +26,7 @@ class Engine:
 
     An engine starts when it is entered or first used, and closes when it is left or dropped.
     Batches stay valid after that. Sizes are integers or strings such as ``"512MiB"``, and are
-    caps: memory is taken as it is needed.
+    caps: memory is taken as it is needed. An engine pickles as its options, and arrives unstarted.
 
     Args:
         device: ``"cpu"``, ``"cuda:N"``, ``"cuda"`` for this thread's current GPU, or ``"auto"``
@@ -73,6 +74,13 @@ class Engine:
         )
         self._core = Core(settings)
         weakref.finalize(self, self._core.abandon).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._core.settings
+        options = vars(settings) | {"device": device_argument(settings.device)}
+        if options.pop("elastic"):
+            options["threads"] = None
+        return partial(Engine, **options), ()
 
     @property
     def native(self) -> bool:
@@ -165,6 +173,11 @@ class Engine:
             await started.wait()
             started.result()
         return core
+
+
+def device_argument(choice: DeviceChoice) -> str:
+    """Return ``device`` as it was given, for another process to work out again."""
+    return f"cuda:{choice.index}" if choice.kind == "cuda" and choice.explicit else choice.kind
 
 
 def _cores() -> int:

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from npystream.engine._catalog import Catalog, Sources
 from npystream.engine._column import Column
-from npystream.engine._engine import Engine, default_engine
+from npystream.engine._engine import Engine, default_engine, device_argument
 from npystream.engine._planner import Planner
 from npystream.engine._relay import relay
 from npystream.engine._sampling import Sampling
@@ -49,6 +50,21 @@ class Opener:
         self._opening: Promise[Opened] | None = None
         self._process = os.getpid()
         self._closing: Promise[None] = Promise()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._sources, self._sampling, device_argument(self._device), self._engine
+        return partial(Opener, masks=self._masks), arguments
+
+    def check_unstarted(self) -> None:
+        """Raise unless the reader can be pickled."""
+        if self._opening is not None and self._opening.error is None:
+            raise TypeError(
+                "a reader that has started cannot be pickled, since its threads and buffers stay "
+                "here; pickle it before it is entered or iterated over, or send its sources and "
+                "state_dict()"
+            )
+        if self._closing.done:
+            raise _closed()
 
     @property
     def transport(self) -> str:
@@ -100,6 +116,7 @@ class Opener:
     def open(self) -> Promise[Opened]:
         """Begin to open, unless that is under way or done."""
         self.check()
+        _ = self._sampling.shard  # here, since a launcher's context may be tied to this thread
         opening = self._opening
         if (
             opening is None

@@ -1,9 +1,10 @@
 """The reader: sources, an order and an engine."""
 
+import copyreg
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, final, overload
+from typing import Any, Generic, Literal, Never, Self, TypedDict, TypeVar, Unpack, final, overload
 
 from numpy.typing import NDArray
 
@@ -37,7 +38,7 @@ class _Options(TypedDict, total=False):
     shuffle: bool
     seed: int
     sampler: Sampler | None
-    shard: tuple[int, int] | None
+    shard: tuple[int, int] | Literal["auto"] | None
     last: Last | None
     on_error: Literal["raise", "mask"]
     max_errors: int
@@ -51,7 +52,7 @@ class Reader(Generic[T]):
 
     Each loop over the reader is one pass. Making a reader touches no file and starts nothing;
     entering it, which is optional, lists the files and starts the device early. Leaving it
-    closes it.
+    closes it. Until it starts it can be pickled, with its epoch and any restored position.
 
     A batch is complete when it is yielded, and its memory is not reused while anything refers
     to it. A bad file raises when its batch is due, after the batches before it.
@@ -66,6 +67,8 @@ class Reader(Generic[T]):
         seed: Chooses the permutations, and the generators that region functions get.
         sampler: A function from the epoch to indices, or a re-iterable of indices.
         shard: ``(rank, world)``. This rank takes positions ``rank::world`` of the order.
+            ``"auto"`` asks torch.distributed, Ray Train, then the variables of torchrun, MPI and
+            Slurm, when the reader is first used in a process. Finding none is an error.
         last: ``"partial"`` gives every sample once. ``"drop"`` and ``"pad"`` give all ranks equal
             steps and full batches. Several ranks must choose.
         on_error: ``"mask"`` puts ``fill`` in a bad sample's place and clears ``valid`` there.
@@ -102,7 +105,7 @@ class Reader(Generic[T]):
         shuffle: bool = False,
         seed: int = 0,
         sampler: Sampler | None = None,
-        shard: tuple[int, int] | None = None,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
         last: Last | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         max_errors: int = 100,
@@ -143,6 +146,12 @@ class Reader(Generic[T]):
         self._process = os.getpid()
         self._lanes: list[Lane] = []
         self._past = Tally()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._feed is not None:
+            _refuse_pickling(self._feed)
+        self._opener.check_unstarted()
+        return self.__dict__
 
     @property
     def device(self) -> str:
@@ -306,3 +315,13 @@ class Reader(Generic[T]):
         if self._feed is not None:  # or its producers would wait for room for ever
             self._feed.close()
         return lanes
+
+
+def _refuse_pickling(feed: Feed) -> Never:
+    raise TypeError(
+        "a feed, or a reader of one, cannot be pickled, since its items and those who put them "
+        "stay in this process; make a Feed in the process that reads it"
+    )
+
+
+copyreg.pickle(Feed, _refuse_pickling)

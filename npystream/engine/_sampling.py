@@ -1,5 +1,6 @@
 """A reader's options for order, checked, and the schedule of each epoch."""
 
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, get_args
@@ -8,6 +9,7 @@ import numpy as np
 
 from npystream.engine._options import flag, one_of, whole_number
 from npystream.engine._order import Last, Order, Permutation, Schedule
+from npystream.engine._ranks import Shard, find_shard
 from npystream.errors import MismatchError
 from npystream.io._access import Ints
 
@@ -30,16 +32,31 @@ class Sampling:
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.shuffle = flag("shuffle", shuffle)
         self.seed = whole_number("seed", seed, minimum=0)
-        self.shard = _shard(shard)
+        self._given = _shard(shard)
+        self._found: tuple[int, Shard] | None = None
         self.sampler = sampler
         if sampler is not None:
             _check_sampler(sampler, shuffle=self.shuffle, sharded=shard is not None)
-        if last is None and self.shard[1] > 1:
-            raise ValueError(
-                f"with {self.shard[1]} ranks, say what to do with the last batch: last='drop' or "
-                "'pad' keeps the ranks in step, and 'partial' gives every sample once"
-            )
         self.last: Last = "partial" if last is None else one_of("last", last, get_args(Last))
+        self._last_given = last is not None
+        if self._given is not None:
+            self._check_last(self._given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_found": None}
+
+    @property
+    def shard(self) -> Shard:
+        """This rank, and the number of ranks.
+
+        ``"auto"`` is worked out once per process, when first needed, so that a reader can be made
+        before the ranks exist and be sent to them.
+        """
+        if self._given is not None:
+            return self._given
+        if self._found is None or self._found[0] != os.getpid():
+            self._found = os.getpid(), self._check_last(find_shard())
+        return self._found[1]
 
     @property
     def in_order(self) -> bool:
@@ -67,6 +84,14 @@ class Sampling:
             raise TypeError("the reader has no length, since its sampler has none")
         return self._schedule(len(self.sampler), 0, None).steps
 
+    def _check_last(self, shard: Shard) -> Shard:
+        if shard[1] > 1 and not self._last_given:
+            raise ValueError(
+                f"with {shard[1]} ranks, say what to do with the last batch: last='drop' or "
+                "'pad' keeps the ranks in step, and 'partial' gives every sample once"
+            )
+        return shard
+
     def _schedule(self, length: int, start: int, order: Order | None) -> Schedule:
         size, shard, last = self.batch_size, self.shard, self.last
         return Schedule(
@@ -74,11 +99,14 @@ class Sampling:
         )
 
 
-def _shard(shard: object) -> tuple[int, int]:
+def _shard(shard: object) -> Shard | None:
+    """Check the option. ``None`` stands for ``"auto"``."""
     if shard is None:
         return 0, 1
+    if isinstance(shard, str) and shard == "auto":
+        return None
     if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(f"shard must be (rank, world), not {shard!r}")
+        raise TypeError(f'shard must be (rank, world) or "auto", not {shard!r}')
     rank = whole_number("shard's rank", shard[0], minimum=0)
     world = whole_number("shard's world", shard[1], minimum=1)
     if rank >= world:
