@@ -44,7 +44,7 @@ class Opener:
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"engine must be an npystream.Engine, not {engine!r}")
         self._mover, self._route = "none", Route()
-        self._sources, self._sampling, self._masks = sources, sampling, masks
+        self.sources, self._sampling, self._masks = sources, sampling, masks
         self._device, self._engine = DeviceChoice.parse(device), engine
         self._catalog: Catalog | None = None
         self._opening: Promise[Opened] | None = None
@@ -52,7 +52,7 @@ class Opener:
         self._closing: Promise[None] = Promise()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._sources, self._sampling, device_argument(self._device), self._engine
+        arguments = self.sources, self._sampling, device_argument(self._device), self._engine
         return partial(Opener, masks=self._masks), arguments
 
     def check_unstarted(self) -> None:
@@ -94,12 +94,12 @@ class Opener:
 
     def catalog(self) -> Catalog:
         """List the sources, unless that is done. This starts no engine and no CUDA."""
-        if self._sources is None:
+        if self.sources is None:
             raise TypeError("a feed has no length and no state: it gives whatever is put into it")
         if self._catalog is None:
             settings = (self._engine or default_engine("cpu"))._core.settings
             self._catalog = Catalog(
-                self._sources,
+                self.sources,
                 seed=self._sampling.seed,
                 max_header=settings.max_header,
                 threads=settings.threads,
@@ -148,7 +148,7 @@ class Opener:
         device = self.device()
         engine = self._engine or default_engine(device)
         started = engine._core.start()
-        planner = None if self._sources is None else self._plan(engine)
+        planner = None if self.sources is None else self._plan(engine)
         started.result()
         self._mover = engine._core.transport.name
         self._route = planner.route if planner else self._route

@@ -1,0 +1,210 @@
+"""A stand-in for PyTorch's ``DataLoader`` that reads npystream's sources."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, final
+
+import torch
+
+from npystream.engine._engine import Engine
+from npystream.engine._options import flag, whole_number
+from npystream.engine._order import Last
+from npystream.engine._reader import Reader, SourceArgument
+from npystream.engine._sampling import Sampler
+from npystream.engine._sources import Source
+from npystream.engine._stats import members
+from npystream.memory._batch import Batch
+
+__all__ = ["DataLoader"]
+
+_REFUSED: dict[str, tuple[object, str]] = {
+    "batch_sampler": (None, "pass sampler and batch_size"),
+    "collate_fn": (None, "use the source's region, dtype and ragged, or change the batch later"),
+    "timeout": (0, "use asyncio.timeout with an npystream.Reader"),
+    "worker_init_fn": (None, "the workers are threads; seed chooses what region functions draw"),
+    "multiprocessing_context": (None, "the workers are threads, so leave it out"),
+    "persistent_workers": (True, "the workers always stay between epochs, so leave it out"),
+    "pin_memory_device": ("", "pass device"),
+    "in_order": (True, "batches always come in order, so leave it out"),
+}
+"""PyTorch's other arguments: the one value that says what happens here, and the remedy."""
+
+
+@final
+class DataLoader:
+    """Yields ``torch.Tensor`` batches, or dicts or tuples of them, that share the batches' memory.
+
+    Each pass is the next epoch. A source with ``ragged="keep"`` gives a list of tensors. An
+    argument of PyTorch's that cannot be honoured raises ``TypeError``. The arguments not listed
+    here are those of ``Reader``.
+
+    Args:
+        dataset: What ``Reader`` takes, except a ``Feed``.
+        num_workers: The threads of an engine of the loader's own. 0 uses the shared engine.
+        pin_memory: Whether to copy batches that stay on the CPU into pinned memory. Naming a GPU
+            as ``device`` is the shorter way there.
+        drop_last: The same as ``last="drop"``.
+        generator: A ``torch.Generator``, whose initial seed becomes ``seed``.
+        prefetch_factor: How many batches to read ahead per worker.
+        with_valid: Whether to yield ``(batch, valid)``, where ``valid`` is a boolean tensor on
+            the batch's device that is false for padding and masked samples.
+
+    Attributes:
+        reader: The reader underneath, for ``stats()``, ``errors``, ``shard`` and ``close()``.
+        sampler: Has ``set_epoch``, since that is where trainers look for it.
+    """
+
+    def __init__(
+        self,
+        dataset: SourceArgument | Mapping[Any, SourceArgument] | tuple[SourceArgument, ...],
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler | None = None,
+        *,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        generator: Any = None,
+        prefetch_factor: int | None = None,
+        with_valid: bool = False,
+        device: str = "auto",
+        seed: int | None = None,
+        shard: tuple[int, int] | Literal["auto"] | None = None,
+        last: Last | None = None,
+        on_error: Literal["raise", "mask"] = "raise",
+        max_errors: int = 100,
+        prefetch: int | None = None,
+        engine: Engine | None = None,
+        **others: object,
+    ) -> None:
+        _check_others(others)
+        if isinstance(dataset, torch.utils.data.Dataset):
+            raise TypeError(
+                f"the loader reads files, not a {type(dataset).__name__}; pass npystream.Files, "
+                "npystream.Rows or NumPy arrays, or a dict or tuple of them"
+            )
+        if workers := whole_number("num_workers", num_workers, minimum=0):
+            _exclude("num_workers", engine=engine)
+            engine = Engine(device=device, threads=workers)
+        if flag("drop_last", drop_last) and last != "drop":
+            _exclude("drop_last", last=last)
+            last = "drop"
+        if generator is not None:
+            _exclude("generator", seed=seed)
+            seed = generator.initial_seed()
+        if prefetch_factor is not None:
+            _exclude("prefetch_factor", prefetch=prefetch)
+            prefetch = whole_number("prefetch_factor", prefetch_factor, minimum=1) * (workers or 1)
+        source: Any = dataset
+        self.reader: Reader[Any] = Reader(
+            source,
+            batch_size=batch_size,
+            device=device,
+            shuffle=False if shuffle is None else shuffle,
+            seed=0 if seed is None else seed,
+            sampler=sampler,
+            shard=shard,
+            last=last,
+            on_error=on_error,
+            max_errors=max_errors,
+            prefetch=prefetch,
+            engine=engine,
+        )
+        if (sources := self.reader._opener.sources) is None:
+            raise TypeError("a feed has no epochs and no length; read it with npystream.Reader")
+        self._sources = sources
+        self._listed = [
+            isinstance(item, Source) and item._options["ragged"] == "keep" for item in sources.items
+        ]
+        self._repeatable = sampler is None or callable(sampler)
+        self._with_valid = flag("with_valid", with_valid)
+        self._pins = flag("pin_memory", pin_memory)
+        if self._pins and not torch.cuda.is_available():
+            warnings.warn("pin_memory has no effect, since PyTorch sees no GPU", stacklevel=2)
+            self._pins = False
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, last == "drop"
+        self.sampler = _EpochSetter(self.reader, sampler)
+
+    def __len__(self) -> int:
+        """Return the batches in a whole epoch, also when a restored one has fewer left."""
+        # Lightning subtracts what it has had. Knowing the length, it also fetches no batch ahead,
+        # which a checkpoint would count as delivered.
+        return len(self.reader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that the pass begins at the first next(): Lightning makes iterators that
+        # it drops, and sets the epoch after making the one that it keeps.
+        for step in self.reader:
+            yield self._convert(step)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass, also for a sampler that has ``set_epoch``.
+
+        A restored position is kept if this is the restored epoch.
+        """
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the reader's state. With an iterable sampler, only the epoch can be restored."""
+        if self._repeatable:
+            return self.reader.state_dict()
+        epoch, position = self.reader._progress.position()
+        return {"epoch": epoch, "position": position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``; see ``Reader.load_state_dict``."""
+        if self._repeatable or set(state) != {"epoch", "position"}:
+            self.reader.load_state_dict(state)
+            return
+        self.set_epoch(state["epoch"])
+        if state["position"]:
+            warnings.warn(
+                f"epoch {state['epoch']} starts again, since an iterable sampler's order cannot be "
+                "had twice; to resume exactly, use shuffle or a function from the epoch to indices",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _convert(self, step: Any) -> Any:
+        batches: list[Batch] = list(members(step))
+        columns: list[list[Any]] = [
+            [[self._tensor(sample) for sample in batch] if listed else self._tensor(batch)]
+            for batch, listed in zip(batches, self._listed, strict=True)
+        ]
+        (tensors,) = self._sources.pack(columns)
+        if not self._with_valid:
+            return tensors
+        return tensors, torch.as_tensor(batches[0].valid, device=batches[0].device)
+
+    def _tensor(self, array: Any) -> Any:
+        tensor = array.torch()
+        return tensor.pin_memory() if self._pins and array.device == "cpu" else tensor
+
+
+class _EpochSetter:
+    def __init__(self, reader: Reader[Any], sampler: Sampler | None) -> None:
+        self._reader, self._sampler = reader, sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the loader's next pass."""
+        self._reader.set_epoch(epoch)
+        if set_epoch := getattr(self._sampler, "set_epoch", None):
+            set_epoch(epoch)
+
+
+def _check_others(others: Mapping[str, object]) -> None:
+    for name, value in others.items():
+        if name not in _REFUSED:
+            raise TypeError(f"DataLoader() got an unexpected keyword argument {name!r}")
+        honoured, remedy = _REFUSED[name]
+        if value != honoured:
+            raise TypeError(f"{name}={value!r} cannot be honoured; {remedy}")
+
+
+def _exclude(name: str, **other: object) -> None:
+    for other_name, value in other.items():
+        if value is not None:
+            raise ValueError(f"{name} sets {other_name}, so give only one of them")

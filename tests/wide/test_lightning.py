@@ -1,0 +1,178 @@
+"""The PyTorch adapter, by itself and in a real Lightning Trainer."""
+
+import pickle
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+import npystream as ns
+from npystream.adapters.torch import DataLoader
+from samples import python
+
+pytestmark = [
+    pytest.mark.timeout(180),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),  # Lightning's own use of PyTorch
+    pytest.mark.filterwarnings("ignore:GPU available but not used"),
+]
+COUNT, SIZE, STEPS, EPOCHS = 23, 4, 6, 3
+VALUES = np.arange(COUNT * 2, dtype="f4").reshape(COUNT, 2)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    np.save(tmp_path / "x.npy", VALUES)
+    return {"x": ns.Rows(tmp_path / "x.npy"), "index": np.arange(COUNT)}
+
+
+@pytest.fixture
+def loader(sources):
+    return lambda **options: DataLoader(sources, SIZE, device="cpu", **options)
+
+
+def order(batches):
+    return [batch["index"].tolist() for batch in batches]
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+        self.seen, self.validated = [], []
+
+    def training_step(self, batch, _):
+        np.testing.assert_array_equal(batch["x"], VALUES[batch["index"].numpy()])
+        self.seen.append((self.current_epoch, batch["index"].tolist()))
+        return self.layer(batch["x"]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Validating(Model):
+    def validation_step(self, batch, _):
+        self.validated += batch["index"].tolist()
+
+
+def fit(model, folder, *loaders, save=None, resume=None, **options):
+    callbacks = [ModelCheckpoint(folder, "{step}", save_top_k=-1, **save)] if save else []
+    lightning.Trainer(
+        accelerator="cpu",
+        logger=False,
+        max_epochs=EPOCHS,
+        callbacks=callbacks,
+        enable_checkpointing=bool(save),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        default_root_dir=folder,
+        plugins=[LightningEnvironment()],
+        **options,
+    ).fit(model, *loaders, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    return model
+
+
+def expected(sources, steps=STEPS):
+    reader = ns.Reader(sources, batch_size=SIZE, shuffle=True, device="cpu")
+    return [(epoch, batch) for epoch in range(EPOCHS) for batch in order(reader)[:steps]]
+
+
+def test_lightning_gets_a_new_order_every_epoch_and_validates_whole(loader, sources, tmp_path):
+    model = fit(Validating(), tmp_path, loader(shuffle=True), loader())
+    assert model.seen == expected(sources)
+    assert len({tuple(batch) for _, batch in model.seen[::STEPS]}) == EPOCHS
+    assert model.validated == [*range(2 * SIZE), *list(range(COUNT)) * EPOCHS]
+
+
+@pytest.mark.parametrize("steps", [STEPS, 4])
+@pytest.mark.parametrize("save", [{"every_n_epochs": 1}, {"every_n_train_steps": 1}])
+def test_lightning_resumes_any_checkpoint_exactly(loader, sources, tmp_path, save, steps):
+    folder, whole, limit = (
+        tmp_path / "run",
+        expected(sources, steps),
+        {"limit_train_batches": steps},
+    )
+    assert fit(Model(), folder, loader(shuffle=True), save=save, **limit).seen == whole
+    stride = steps if "every_n_epochs" in save else 1
+    for step in range(stride, 2 * steps + 1, stride):
+        resumed = fit(Model(), folder, loader(shuffle=True), resume=step, **limit)
+        assert resumed.seen == whole[step:], step
+
+
+def test_lightning_drives_the_epochs_of_a_pytorch_sampler(loader, tmp_path):
+    def sampled():
+        return loader(sampler=torch.utils.data.DistributedSampler(range(COUNT), 1, 0))
+
+    folder = tmp_path / "run"
+    seen = fit(Model(), folder, sampled(), save={"every_n_epochs": 1}).seen
+    assert seen[0][1] != seen[STEPS][1]
+    assert fit(Model(), folder, sampled(), resume=STEPS).seen == seen[STEPS:]
+
+
+def test_an_iterable_sampler_warns_that_its_epoch_starts_again(loader):
+    first, second = loader(sampler=range(COUNT)), loader(sampler=range(COUNT))
+    next(iter(first))
+    with pytest.warns(RuntimeWarning, match="epoch 0 starts again"):
+        second.load_state_dict(first.state_dict())
+    assert len(order(second)) == STEPS
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_batches_are_those_of_pytorchs_loader(sources, drop_last):
+    dataset = torch.utils.data.TensorDataset(torch.tensor(VALUES), torch.arange(COUNT))
+    theirs = torch.utils.data.DataLoader(dataset, SIZE, drop_last=drop_last)
+    options = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": True}
+    ours = DataLoader(tuple(sources.values()), SIZE, drop_last=drop_last, device="cpu", **options)
+    assert len(ours) == len(theirs)
+    torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
+
+
+def test_valid_marks_padding(loader):
+    *_, (batch, valid) = loader(last="pad", with_valid=True)
+    assert valid.tolist() == [True, True, True, False]
+    assert batch["index"][valid].tolist() == [20, 21, 22]
+
+
+def test_a_ragged_source_always_gives_a_list(tmp_path):
+    for i, length in enumerate([1, 2, 3, 3]):
+        np.save(tmp_path / f"{i}.npy", np.ones(length))
+    batches = list(DataLoader(ns.Files(tmp_path, ragged="keep"), 2, device="cpu"))
+    assert [type(batch) for batch in batches] == [list, list]
+    assert [len(sample) for batch in batches for sample in batch] == [1, 2, 3, 3]
+
+
+def test_a_loader_pickles_with_its_generators_seed_and_its_epoch(loader):
+    first = loader(shuffle=True, generator=torch.Generator().manual_seed(7), num_workers=1)
+    second = loader(shuffle=True, seed=7)
+    first.set_epoch(2)
+    second.sampler.set_epoch(2)
+    assert order(pickle.loads(pickle.dumps(first))) == order(second) != order(second)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"collate_fn": list},
+        {"timeout": 3},
+        {"batch_sampler": [[0]]},
+        {"shufle": True},
+        {"drop_last": True, "last": "pad"},
+        {"prefetch_factor": 2, "prefetch": 2},
+        {"generator": torch.Generator(), "seed": 0},
+    ],
+)
+def test_no_argument_is_ignored(loader, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        loader(**options)
+
+
+def test_pinning_without_a_gpu_warns(loader, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="pin_memory has no effect"):
+        loader(pin_memory=True)
+
+
+def test_importing_npystream_does_not_import_torch():
+    assert python("import sys, npystream.adapters; print('torch' in sys.modules)") == "False"
