@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from npystream.memory import _dlpack
+from npystream.memory import _capsule, _dlpack
 from npystream.memory._cuda import ANY_STREAM
 from stress.harness import KIB, Rig
 
@@ -54,7 +54,7 @@ def address(array):
 
 
 def contents(capsule, name):
-    return _dlpack._capsule_pointer(capsule, name)
+    return _capsule._pointer(capsule, name)
 
 
 @pytest.mark.parametrize("dtype", NUMBERS)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.dtypes._byte_order import native
 from npystream.dtypes._enums import DType, EnumDType, storage_of, stored_as, strangers
 from npystream.dtypes._names import describe
-from npystream.dtypes._resolve import native
 from npystream.errors import InvalidDTypeError, MismatchError
 
 Values = NDArray[Any]

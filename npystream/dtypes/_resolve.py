@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from npystream.dtypes._byte_order import native
 from npystream.dtypes._enums import DType, EnumDType
 from npystream.dtypes._names import describe
 from npystream.errors import InvalidDTypeError, UnsupportedDTypeError
@@ -52,12 +53,6 @@ def resolve(spec: object, *, option: str = "dtype") -> DType:
     if dtype.subdtype is not None:
         raise _senseless(dtype, option, "a cast cannot add axes; pass it as view=")
     return native(dtype)
-
-
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return ``dtype`` in this machine's byte order."""
-    # isnative overlooks a record's subarray fields.
-    return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
 
 
 def _numpy_type(spec: Any, option: str) -> np.dtype[Any]:

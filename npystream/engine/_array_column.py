@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.dtypes._byte_order import native
 from npystream.dtypes._names import describe
 from npystream.engine._finish import scatter
 from npystream.engine._plan import PIECE_ROWS, Piece, Plan, piece_length
 from npystream.engine._request import Request
 from npystream.engine._shaping import Expected, Shaping
 from npystream.errors import MismatchError, UnsupportedDTypeError
-from npystream.io._rearrange import native, swap
+from npystream.io._rearrange import swap
 from npystream.memory._pool import Bytes, Pool
 
 _SAMPLED_ROWS = 256

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from npystream.dtypes._byte_order import native, needs_swap
 from npystream.dtypes._cast import convert
 from npystream.dtypes._enums import DType
 from npystream.engine._runs import Spread
 from npystream.errors import MismatchError
 from npystream.io._access import Ints
-from npystream.io._rearrange import copy_strided, native, needs_swap, swap
+from npystream.io._rearrange import copy_strided, swap
 from npystream.memory._pool import Bytes
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npystream.dtypes._byte_order import native, needs_swap
 from npystream.dtypes._cast import target_for
 from npystream.dtypes._enums import DType
 from npystream.dtypes._names import describe
@@ -15,7 +16,6 @@ from npystream.engine._region import Crop
 from npystream.engine._runs import c_strides, find_runs
 from npystream.errors import InvalidDTypeError, LimitError, MismatchError
 from npystream.io._npy import MAX_DIMS, Header
-from npystream.io._rearrange import native, needs_swap
 
 
 class Layout(NamedTuple):

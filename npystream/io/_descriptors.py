@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npystream.io._listing import Listing
+from npystream.io._pyloop import OPEN_FLAGS
 from npystream.io._table import Mappings
 
 _MOST = 1024
-_OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
 
 _kept: set[int] = set()
 
@@ -27,7 +27,7 @@ def spare_descriptors() -> int:
 def open_file(listing: Listing, file: int) -> int:
     """Open a listed file as the read loop would."""
     start = int(listing.starts[file])
-    return os.open(listing.blob[start : listing.blob.index(0, start)], _OPEN_FLAGS)
+    return os.open(listing.blob[start : listing.blob.index(0, start)], OPEN_FLAGS)
 
 
 class KeptFiles:

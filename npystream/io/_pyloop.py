@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 _Stamp = tuple[int, int, int]
 
 _MAX_CALL_SPANS = 1024  # IOV_MAX on Linux, macOS and the BSDs
-_OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
+OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC | os.O_NOCTTY
 _INT64_MAX = 2**63 - 1
 _NO_STAMP = (0, 0, 0)
 _SINK = memoryview(bytearray(MAX_GAP))  # never read, so threads can share it
@@ -163,7 +163,7 @@ def _read_run(
 ) -> tuple[list[int], int, _Stamp, int]:
     """Return what each row got, the bytes read, the file's stamp, and the way taken."""
     try:
-        fd = borrowed if borrowed >= 0 else _uninterrupted(os.open, path, _OPEN_FLAGS)
+        fd = borrowed if borrowed >= 0 else _uninterrupted(os.open, path, OPEN_FLAGS)
     except OSError as failure:
         return [-_code(failure)] * len(run), 0, _NO_STAMP, 0
 

@@ -7,19 +7,18 @@ long doubles are kept. The C extension does the work where it was built, and Num
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.dtypes._byte_order import native as native
+from npystream.dtypes._byte_order import needs_swap
 from npystream.io import _table
 
 with contextlib.suppress(ImportError):
     import npystream.io._native as _native
-
-_FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
 
 
 class _Words(NamedTuple):
@@ -30,22 +29,6 @@ class _Words(NamedTuple):
     length: int
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
-
-
-@functools.lru_cache(maxsize=256)
-def needs_swap(dtype: np.dtype[Any]) -> bool:
-    """Tell whether any part of `dtype` is not in native order; `isnative` overlooks subarrays."""
-    if dtype.subdtype is not None:
-        return needs_swap(dtype.base)
-    if dtype.names is not None:
-        return any(needs_swap(dtype[name]) for name in dtype.names)
-    return dtype.byteorder == _FOREIGN_ORDER
-
-
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the same type and layout in native byte order."""
-    # A native type bypasses the cache, which would confuse types that differ only in metadata.
-    return _in_native_order(dtype) if needs_swap(dtype) else dtype
 
 
 def swap(buffer: NDArray[np.uint8], dtype: np.dtype[Any]) -> None:
@@ -103,11 +86,6 @@ def copy_strided(dst: NDArray[Any], src: NDArray[Any]) -> None:
 @functools.lru_cache(maxsize=256)
 def _raw(size: int) -> np.dtype[np.void]:
     return np.dtype((np.void, size))
-
-
-@functools.lru_cache(maxsize=256)
-def _in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype.newbyteorder("=")
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream.dtypes._byte_order import native
 from npystream.dtypes._cast import convert, kind_of, target_for
 from npystream.dtypes._enums import DType, EnumDType, storage_of
 from npystream.dtypes._names import describe
-from npystream.dtypes._resolve import native, resolve
+from npystream.dtypes._resolve import resolve
 from npystream.errors import InvalidDTypeError, MismatchError
 from npystream.memory._construct_foreign import OnGpu, visiting
 from npystream.memory._construct_values import Item, Run, runs_of

@@ -15,6 +15,7 @@ from npystream.dtypes._enums import storage_of
 from npystream.dtypes._resolve import resolve
 from npystream.errors import DeviceError, MismatchError, UnsupportedDTypeError
 from npystream.memory._array import Array
+from npystream.memory._capsule import contents
 from npystream.memory._cuda import ANY_STREAM, LEGACY_STREAM, Gpu
 
 _HOST_KINDS, _GPU_KINDS = (1, 3), (2, 13)  # DLPack's CPU and pinned; CUDA and managed
@@ -28,29 +29,6 @@ _DLPACK_TYPES = {
     (6, 8): "bool",
     **{(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)},
 }
-_VERSIONED_HEADER = 32  # bytes before the tensor: version, context, deleter and flags
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
 
 
 @dataclass(frozen=True)
@@ -169,9 +147,7 @@ def _from_dlpack(data: Any) -> NDArray[Any] | OnGpu:
     except (BufferError, RuntimeError, ValueError) as error:
         raise _unsupported(data, str(error)) from error
     # The capsule is left unconsumed, so that dropping it releases the producer's memory.
-    name = _capsule_name(capsule)
-    skip = _VERSIONED_HEADER if name == b"dltensor_versioned" else 0
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, name) + skip)
+    tensor, _ = contents(capsule)
     if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _DLPACK_TYPES:
         raise _unsupported(data, "NumPy has no such type")
     try:

@@ -15,10 +15,10 @@ from npystream.memory._numa import cpus_near, running_on
 from npystream.memory._pool import Block, Fence, Lease, Streams
 
 LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
 ANY_STREAM = -1
 """In a lease's streams: a consumer whose streams are unknown has used the block."""
 
-_PER_THREAD_STREAM = 2
 _OUT_OF_MEMORY = 2
 _NOT_READY = 600
 
@@ -95,7 +95,7 @@ class Gpu:
 def note_stream(lease: Lease, handle: int, owner: object) -> None:
     """Keep the block from reuse until the work on a stream ends. ``owner`` keeps it valid."""
     # The legacy stream is always fenced, and it waits for every per-thread default stream.
-    if handle not in (0, LEGACY_STREAM, _PER_THREAD_STREAM):
+    if handle not in (0, LEGACY_STREAM, PER_THREAD_STREAM):
         lease.streams.setdefault(handle, owner)
 
 

@@ -1,6 +1,5 @@
 """DLPack export. NumPy and CuPy make the capsule, whose deleter then holds the lease."""
 
-import ctypes
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -8,44 +7,22 @@ from typing import Any
 import numpy as np
 
 from npystream.dtypes._table import DLPACK_CODES
-from npystream.memory._cuda import ANY_STREAM, LEGACY_STREAM, DeviceAllocator, Gpu, note_stream
+from npystream.memory._capsule import contents
+from npystream.memory._cuda import (
+    ANY_STREAM,
+    LEGACY_STREAM,
+    PER_THREAD_STREAM,
+    DeviceAllocator,
+    Gpu,
+    note_stream,
+)
 from npystream.memory._pool import Lease
 
 HOST = (1, 0)
 _CUDA = 2
-_DEFAULT_STREAMS = (LEGACY_STREAM, 2)
+_DEFAULT_STREAMS = (LEGACY_STREAM, PER_THREAD_STREAM)
 _IS_COPIED = 2
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-
-
-class _Tensor(ctypes.Structure):
-    """The start of a DLTensor, which is also the start of an unversioned DLManagedTensor."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-    )
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("manager_ctx", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
-    )
-
-
-# Prototypes of our own: the attributes of ctypes.pythonapi are shared with other libraries.
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def dlpack_device(lease: Lease) -> tuple[int, int]:
@@ -129,14 +106,9 @@ def _capsule(data: Any, copied: bool, **options: object) -> Any:
     capsule = carrier.__dlpack__(**options)
     if code is None and not copied:
         return capsule
-    name = _capsule_name(capsule)
-    address = _capsule_pointer(capsule, name)
-    if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(address)
-        managed.flags |= _IS_COPIED if copied else 0
-        tensor = managed.tensor
-    else:
-        tensor = _Tensor.from_address(address)
+    tensor, managed = contents(capsule)
+    if copied and managed is not None:
+        managed.flags |= _IS_COPIED
     if code is not None:
         tensor.code = code
     return capsule
