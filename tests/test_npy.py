@@ -27,7 +27,12 @@ def parse(data, max_header=MIB):
 def np_load(data):
     data = re.sub(rb"(?<=['<>|=])f1(?=')", b"V1", data)  # the one type that NumPy cannot read
     with warnings.catch_warnings(action="ignore"):
-        return np.load(io.BytesIO(data), max_header_size=MIB)
+        try:
+            return np.load(io.BytesIO(data), max_header_size=MIB)
+        except ValueError:  # the newest NumPy has dropped "a", the old spelling of "S"
+            head, brace, rest = data.partition(b"}")
+            head = re.sub(rb"(?<=[<>|=])a|\ba(?=\d)", b"S", head)
+            return np.load(io.BytesIO(head + brace + rest), max_header_size=MIB)
 
 
 def assert_agrees(data, expected=None):
