@@ -1,0 +1,193 @@
+"""The docs' examples run, their links lead somewhere, and the API page is complete."""
+
+import ast
+import asyncio
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import npystream as ns
+import npystream.adapters
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+# Their examples need a launcher, a server or a heavy partner, so only their calls are checked.
+NOT_RUN = {"docs/distributed.md", "docs/pytorch.md", "docs/ray.md", "docs/remote.md"}
+ADAPTERS = Path(npystream.adapters.__file__).parent
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+SIGNAL = np.arange(1024, dtype=np.complex64)
+
+
+def text(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(page):
+    """Parse a page's Python blocks, keeping its line numbers."""
+    source = text(page)
+    return [
+        ast.parse("\n" * source.count("\n", 0, block.start(2)) + block[2], page)
+        for block in FENCE.finditer(source)
+        if block[1] == "python"
+    ]
+
+
+WITH_EXAMPLES = [page for page in PAGES if examples(page)]
+
+
+def compiled(example, page):
+    return compile(example, ROOT / page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+@pytest.fixture
+def given(tmp_path, monkeypatch):
+    """The files and the names that the examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("scans", "fields", "volumes", "train/a"):
+        Path(folder).mkdir(parents=True)
+    for index in range(4):
+        image = np.full((70, 2), index, np.complex64)
+        np.save(f"scans/{index}.npy", image)
+        np.savez(f"scans/{index}.npz", image=image, mask=image != 0)
+        np.save(f"fields/{index}.npy", np.full((4, 170), index, np.float32))
+        np.save(f"volumes/{index}.npy", np.full((2, 40, 40), index, np.float32))
+    np.save("train/a/psi.npy", np.ones((300, 2), np.complex64))
+    np.save("train/a/diffraction.npy", np.ones((300, 2), np.float32))
+    np.save("signal.npy", SIGNAL)
+    body = Path("signal.npy").read_bytes()
+
+    async def stream():
+        yield body
+
+    # The hand-off to PyTorch, which is heavy, is tested in tests/wide.
+    monkeypatch.setattr(ns.Batch, "torch", ns.Batch.numpy)
+    return {
+        "asyncio": asyncio,
+        "np": np,
+        "ns": ns,
+        "labels": np.arange(300),
+        "weights": np.full(4, 0.25),
+        "step": lambda *tensors: None,
+        "model": lambda batch: batch.numpy(),
+        "request": SimpleNamespace(stream=stream),
+    }
+
+
+def run_page(page, scope):
+    for example in examples(page):
+        pending = eval(compiled(example, page), scope)
+        if pending is not None:
+            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                runner.run(pending)
+    return scope
+
+
+@pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page not in NOT_RUN])
+def test_the_examples_run(page, given):
+    scope = run_page(page, given)
+    for value in scope.values():
+        if isinstance(value, ns.Files | ns.Rows):  # making one reads nothing
+            with ns.Reader(value, device="cpu") as reader:
+                assert len(next(iter(reader))) == 1
+
+
+def test_the_service_example_answers_a_request(given):
+    scope = run_page("docs/services.md", given)
+    np.testing.assert_array_equal(scope["tensor"].numpy(), SIGNAL, strict=True)
+
+    async def serve():
+        async with ns.Engine(device="cpu") as scope["engine"]:
+            answering = asyncio.create_task(scope["answer_batches"]())
+            answer = await scope["handle"](scope["request"])
+            scope["feed"].close()
+            await answering
+        return answer
+
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        np.testing.assert_array_equal(runner.run(serve()), SIGNAL, strict=True)
+
+
+def adapter_names(adapter):
+    """Map an adapter's public names to their options, without importing its partner."""
+    body = ast.parse((ADAPTERS / f"{adapter}.py").read_text(encoding="utf-8")).body
+    (exported,) = (n.value for n in body if ast.unparse(n).startswith("__all__"))
+    names = dict.fromkeys(ast.literal_eval(exported))
+    for node in body:
+        if getattr(node, "name", None) in names:
+            function = node
+            if isinstance(node, ast.ClassDef):
+                function = {getattr(n, "name", None): n for n in node.body}.get("__init__")
+            if function and not function.args.kwarg:
+                names[node.name] = {a.arg for a in function.args.args + function.args.kwonlyargs}
+    return names
+
+
+def options(thing):
+    """Name a callable's parameters; ``None`` if it takes any."""
+    parameters = inspect.signature(thing).parameters
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else set(parameters)
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
+def test_the_examples_use_only_public_names_and_options(page):
+    imported = {}
+    for example in examples(page):
+        compiled(example, page)
+        for node in ast.walk(example):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("npystream.adapters."):
+                offered = adapter_names(node.module.rpartition(".")[2])
+                imported |= {
+                    alias.asname or alias.name: offered[alias.name] for alias in node.names
+                }
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "ns":
+                assert node.attr in ns.__all__
+            elif isinstance(node, ast.Call):
+                called = ast.unparse(node.func)
+                known = imported.get(called)
+                if re.fullmatch(r"ns\.\w+", called):
+                    known = options(getattr(ns, node.func.attr))
+                if known is not None:
+                    assert {word.arg for word in node.keywords if word.arg} <= known, called
+
+
+def anchors(path):
+    prose = FENCE.sub("", path.read_text(encoding="utf-8"))
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCE.sub("", text(page))):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in text("README.md")] == []
+
+
+def test_the_api_page_has_every_name_member_and_option():
+    wanted = set(ns.__all__)
+    for thing in (getattr(ns, name) for name in ns.__all__):
+        if inspect.isfunction(thing):
+            wanted |= set(inspect.signature(thing).parameters)
+        elif not issubclass(thing, ns.Error):
+            wanted |= {name for name in dir(thing) if not name.startswith("_")}
+            wanted |= options(thing) or set()
+    for module in pkgutil.iter_modules([str(ADAPTERS)]):
+        if not module.name.startswith("_"):
+            wanted |= set(adapter_names(module.name))
+    page = text("docs/api.md")
+    code = [block[2] for block in FENCE.finditer(page)]
+    code += re.findall(r"`([^`]+)`", FENCE.sub("", page))
+    assert wanted - set(re.findall(r"\w+", " ".join(code))) == set()
