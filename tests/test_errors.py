@@ -13,7 +13,6 @@ import struct
 import sys
 import zipfile
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -85,6 +84,15 @@ def tensor(data, **options):
 
 def export(dtype, how):
     return lambda _scene: how(ns.Tensor(np.zeros(2, dtype), device="cpu"))
+
+
+def torch():
+    return pytest.importorskip("torch")
+
+
+def to_jax(tensor):
+    pytest.importorskip("jax")
+    return tensor.jax()
 
 
 def without(module, action):
@@ -290,9 +298,9 @@ REFUSALS = [
         ("input", "enum Mode", ENUMS)),
     row("complex value", tensor([1j], dtype=float), Invalid, "input type complex128",
         "keep a complex dtype", ("output", "float64", "complex128")),
-    row("quantized", lambda _scene: ns.Tensor([1], dtype=import_module("torch").qint8), Unsupported,
+    row("quantized", lambda _scene: ns.Tensor([1], dtype=torch().qint8), Unsupported,
         "valid type", "use a fixed-size", ("output", "torch.qint8", FIXED)),
-    row("sparse", lambda _scene: ns.Tensor(import_module("torch").eye(2).to_sparse()), Unsupported,
+    row("sparse", lambda _scene: ns.Tensor(torch().eye(2).to_sparse()), Unsupported,
         "DLPack", "a dense", ("input", "torch.float32", "dense")),
     row("huge int", tensor(2**70), Mismatch, f"{2**70} (Python int)", "choose a dtype"),
     row("lost digits", tensor([2**53 + 1, 0.5]), Mismatch, "lose digits", 'dtype="float64"'),
@@ -310,9 +318,9 @@ REFUSALS = [
         "int64", ("input", "datetime64[s]", "complex64")),
     row("record to dlpack", export(RECORD.dtype, np.from_dlpack), Unsupported, "DLPack cannot",
         "field='a'", ("input", RECORD_NAME, "complex64")),
-    row("string to jax", export("U2", ns.Tensor.jax), Unsupported, "JAX cannot take", "view=",
+    row("string to jax", export("U2", to_jax), Unsupported, "JAX cannot take", "view=",
         ("input", "unicode strings of 2 characters", "complex64")),
-    row("64 bits to jax", export("f8", ns.Tensor.jax), Unsupported, "narrow", "jax_enable_x64",
+    row("64 bits to jax", export("f8", to_jax), Unsupported, "narrow", "jax_enable_x64",
         ("input", "float64", "float32")),
     row("no torch", without("torch", export("f4", ns.Tensor.torch)), ModuleNotFoundError,
         "needs PyTorch", "pip install torch"),
@@ -324,7 +332,7 @@ REFUSALS = [
         "batch of 1"),
     # Devices, lifetimes, options and paths
     row("no such gpu", call(ns.Tensor, [1], device="cuda:99"), ns.DeviceError, "GPU",
-        "CUDA_VISIBLE_DEVICES" if find_spec("cupy") else "cuda13"),
+        "CUDA_VISIBLE_DEVICES" if find_spec("cupy") else 'device="cpu"'),
     row("closed engine", closed_engine, ns.ClosedError, "engine is closed", "new Engine"),
     row("closed reader", closed_reader, ns.ClosedError, "reader is closed", "new Reader"),
     row("device", call(ns.Engine, device="gpu"), ValueError, "not 'gpu'", '"cuda:N"'),
