@@ -13,21 +13,20 @@ from numpy.typing import NDArray
 
 from npystream.dtypes._enums import storage_of
 from npystream.dtypes._resolve import resolve
+from npystream.dtypes._table import DLPACK_CODES
 from npystream.errors import DeviceError, MismatchError, UnsupportedDTypeError
 from npystream.memory._array import Array
 from npystream.memory._capsule import contents
 from npystream.memory._cuda import ANY_STREAM, LEGACY_STREAM, Gpu
 
 _HOST_KINDS, _GPU_KINDS = (1, 3), (2, 13)  # DLPack's CPU and pinned; CUDA and managed
-_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _DLPACK_TYPES = {
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
     **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
-    (4, 16): "bfloat16",
     **{(5, bits): f"complex{bits}" for bits in (32, 64, 128)},
     (6, 8): "bool",
-    **{(code, 8): f"float8_{name}" for code, name in enumerate(_FLOAT8, 7)},
+    **{(code, 16 if name == "bfloat16" else 8): name for name, code in DLPACK_CODES.items()},
 }
 
 
