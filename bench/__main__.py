@@ -34,14 +34,21 @@ def _serve(data: Path, scale: float, rounds: int) -> dict[str, Any]:
     return serve(data, scale, rounds)
 
 
+def _fetch(data: Path, scale: float, rounds: int) -> dict[str, Any]:
+    from bench._remote import fetch  # It needs obstore, which no other group does.
+
+    return fetch(data, scale, rounds)
+
+
 _OTHERS = {
     "latency": (waits, _report.print_latency),
     "memory": (growth, _report.print_memory),
     "service": (_serve, _report.print_service),
+    "remote": (_fetch, _report.print_remote),
     "gpu-numa": (placement, lambda result: print(f"NUMA placement: {result}")),
 }
 _GROUPS = {
-    "cpu": [*WORKLOADS, "latency", "memory", "service"],
+    "cpu": [*WORKLOADS, "latency", "memory", "service", "remote"],
     "cuda": [*GPU_WORKLOADS, "gpu-numa"],
 }
 

@@ -150,3 +150,15 @@ def print_service(result: dict[str, Any]) -> None:
     ):
         print(f"    {count:,} loads at once, {payload >> 20} MiB in all: {growth / 2**20:.1f} MiB")
     print(flush=True)
+
+
+def print_remote(result: dict[str, Any]) -> None:
+    """Print both readers' rates, and their ratio against its goal."""
+    size, delay = result["sample_bytes"] >> 10, result["delay_seconds"] * 1e3
+    print(f"remote: {size} KiB objects, {delay:g} ms added to each request")
+    for name, rate in result["samples_per_s"].items():
+        rounds = result["samples_per_s_by_round"][name]
+        print(f"  {name}: {rate:,.0f} objects/s ({min(rounds):,.0f} - {max(rounds):,.0f})")
+    ratio, goal = result["speedup"], result["goal"]
+    verdict = "met" if ratio >= goal else "MISSED"
+    print(f"  npystream / sequential: {ratio:.2f}x (goal {goal}x: {verdict})\n", flush=True)

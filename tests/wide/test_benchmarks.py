@@ -25,7 +25,7 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     printed = subprocess.check_output([*command, f"--chart={chart}"], cwd=ROOT, text=True)
 
     results = json.loads(output.read_text())["groups"]
-    assert results.keys() == {*WORKLOADS, "latency", "memory", "service"}
+    assert results.keys() == {*WORKLOADS, "latency", "memory", "service", "remote"}
     for workload in (results[name] for name in WORKLOADS):
         rates = {(row["loader"], row["mode"]): row["samples_per_s"] for row in workload["peers"]}
         assert not workload["missing"]
@@ -58,6 +58,11 @@ def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     assert f"{service['speedup']['concurrent']:.2f}x (goal 3.0x" in printed
     assert f"{service['lag_p99']['streaming'] * 1e3:.2f} ms (goal 5 ms" in printed
     assert service["memory"]["requests"] == [256, 2560]
+    remote = results["remote"]
+    rates = remote["samples_per_s"]
+    assert remote["speedup"] == pytest.approx(rates["npystream"] / rates["sequential"])
+    assert rates["sequential"] < 1 / remote["delay_seconds"] == 50
+    assert f"{remote['speedup']:.2f}x (goal 10.0x" in printed
     assert {"nvidia.dali", "torch", "spdl"} <= json.loads(output.read_text())["versions"].keys()
     assert str(tmp_path) not in output.read_text()
     assert not list(scratch.glob("npystream-*"))
