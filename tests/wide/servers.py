@@ -99,10 +99,13 @@ def seaweedfs(folder):
     command = [program("weed"), "-logtostderr", "server"]
     command += [f"-{name}={value}" for name, value in options.items()]
 
+    grow = f"/vol/grow?collection={BUCKET}&count=2"
+
     def ready():
-        # A bucket is a folder of the filer, and the first write to it allocates its volumes.
+        # A bucket is a folder of the filer. A new master holds back its volumes for 15 s.
         return (
             _status(ports["s3.port"], "GET", "/status") == 200
+            and _status(ports["master.port"], "GET", grow) == 200
             and _status(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/ready", b"ready") == 201
         )
 
