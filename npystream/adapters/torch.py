@@ -124,6 +124,7 @@ class DataLoader:
             self._pins = False
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, last == "drop"
         self.sampler = _EpochSetter(self.reader, sampler)
+        self.batch_sampler = None  # Lightning reads it wherever there is a sampler
 
     def __len__(self) -> int:
         """Return the batches in a whole epoch, also when a restored one has fewer left."""

@@ -77,7 +77,7 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self._core.settings
-        options = vars(settings) | {"device": device_argument(settings.device)}
+        options: dict[str, Any] = vars(settings) | {"device": device_argument(settings.device)}
         if options.pop("elastic"):
             options["threads"] = None
         return partial(Engine, **options), ()

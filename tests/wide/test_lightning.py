@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.timeout(180),
     pytest.mark.filterwarnings("ignore:.*LeafSpec"),  # Lightning's own use of PyTorch
     pytest.mark.filterwarnings("ignore:GPU available but not used"),
+    pytest.mark.filterwarnings("ignore:Be aware that when using"),  # resumed runs save nothing
 ]
 COUNT, SIZE, STEPS, EPOCHS = 23, 4, 6, 3
 VALUES = np.arange(COUNT * 2, dtype="f4").reshape(COUNT, 2)
@@ -99,6 +100,22 @@ def test_lightning_resumes_any_checkpoint_exactly(loader, sources, tmp_path, sav
     for step in range(stride, 2 * steps + 1, stride):
         resumed = fit(Model(), folder, loader(shuffle=True), resume=step, **limit)
         assert resumed.seen == whole[step:], step
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_lightning_resumes_around_validation_and_new_loaders(loader, sources, tmp_path, reload):
+    class Loading(Validating):
+        def train_dataloader(self):
+            return loader(shuffle=True)
+
+        def val_dataloader(self):
+            return loader()
+
+    folder, whole = tmp_path / "run", expected(sources)
+    options = {"val_check_interval": 3, "reload_dataloaders_every_n_epochs": reload}
+    assert fit(Loading(), folder, save={"every_n_train_steps": 1}, **options).seen == whole
+    for step in 3, STEPS, STEPS + 1:
+        assert fit(Loading(), folder, resume=step, **options).seen == whole[step:], step
 
 
 def test_lightning_drives_the_epochs_of_a_pytorch_sampler(loader, tmp_path):
