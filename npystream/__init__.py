@@ -16,6 +16,7 @@ from npystream.errors import (
     UnsupportedDTypeError,
 )
 from npystream.io._filelist import FileList
+from npystream.io._remote import Remote
 from npystream.memory._batch import Batch
 from npystream.memory._tensor import Tensor
 
@@ -34,6 +35,7 @@ __all__ = [
     "LimitError",
     "MismatchError",
     "Reader",
+    "Remote",
     "Rows",
     "Tensor",
     "UnsupportedDTypeError",

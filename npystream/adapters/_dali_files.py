@@ -130,7 +130,7 @@ def _local(name: str, path: object) -> str:
     text = os.fsdecode(encode_path(path, name))
     if text.startswith("s3://"):
         raise ValueError(
-            f"{name} is {text!r}, but numpy_reader reads only local files; mount the bucket or "
-            "copy it to a folder"
+            f"{name} is {text!r}, but numpy_reader reads only local files; read the bucket with "
+            "npystream.Reader(npystream.Remote(url)), or mount it"
         )
     return text

@@ -15,6 +15,7 @@ from npystream.engine._file_column import FileColumn
 from npystream.engine._row_column import RowColumn
 from npystream.engine._sources import Files, Rows, Source
 from npystream.errors import MismatchError
+from npystream.io._remote import Remote
 from npystream.memory._batch import Batch
 
 AnyColumn = Column | ArrayColumn
@@ -109,7 +110,7 @@ class Catalog:
 
 
 def _is_path(item: object) -> bool:
-    return isinstance(item, str | bytes | os.PathLike)
+    return isinstance(item, str | bytes | os.PathLike | Remote)
 
 
 def _source(item: Any) -> Source | NDArray[Any]:

@@ -22,13 +22,19 @@ from npystream.engine._plan import (
 )
 from npystream.engine._request import Group, Request
 from npystream.engine._row_column import RowColumn
+from npystream.engine._straight import NeedsHost
 from npystream.io._access import Access, Ints
 from npystream.io._descriptors import KeptFiles, spare_descriptors
+from npystream.io._remote_access import access_for
+from npystream.io._remote_listing import RemoteListing
 from npystream.io._route import Route
 from npystream.memory._pool import Bytes, Pool
 
 _CACHED_GATHERS = 256
 _MOST_HELD = 16
+_REMOTE_ARCHIVES = 64
+_REMOTE_FILES = 256
+"""Each costs a request, and a job's first batch waits for them all."""
 _ROW_BYTES = 128
 """About what a row of a read table costs while the table is being built."""
 
@@ -44,6 +50,10 @@ class Cohort:
         self._max_header = settings.max_header
         self._archived = any(column.probes_archives for column in columns.values())
         self._held = min(max(spare_descriptors() // settings.threads, 1), _MOST_HELD)
+        self._remote = isinstance(self._listing, RemoteListing)
+        if self._remote:
+            settings.check_remote(self._listing.path(0))
+            self._held = _REMOTE_ARCHIVES
         self._gathers: dict[object, Gather] = {}
         recipes = [column.typical for column in columns.values()]
         self.sample_bytes = sum(
@@ -52,7 +62,7 @@ class Cohort:
         self.scratch_bytes = sum(r.raw_nbytes for r in recipes if not r.plain)
         marks = [mark for c in columns.values() if c.guess for _, mark in c.guess.stored.marks]
         table = sum(map(len, marks)) + _ROW_BYTES * (len(marks) + sum(len(r.runs) for r in recipes))
-        most = PIECE_ROWS if self._rows else PIECE_FILES
+        most = PIECE_ROWS if self._rows else _REMOTE_FILES if self._remote else PIECE_FILES
         # Rows need a new table for every piece, which takes more bytes to pay for; and more again
         # where the bytes come at the speed of memory.
         stretch = (
@@ -84,6 +94,8 @@ class Cohort:
         self, request: Request, plan: Plan, piece: Piece, windows: list[Bytes], scratch: Pool
     ) -> int:
         """Read a piece into one window per column. Return the bytes read."""
+        if self._remote and not isinstance(windows[0], np.ndarray):
+            raise NeedsHost
         access = self._access(request)
         if self._sprint is not None and isinstance(windows[0], np.ndarray):
             ((number, start, _),), span = piece.ranges, slice(piece.first, piece.last)
@@ -93,6 +105,7 @@ class Cohort:
 
         def read(groups: list[list[Group]]) -> None:
             if parts := _parts(groups, plan, piece):
+                access.foresee(_deflated(groups))
                 gather = Gather(parts, len(windows))
                 if gather.scratch_size:  # the first file may not have shown the need
                     self.scratch_bytes = max(self.scratch_bytes, self.sample_bytes)
@@ -116,18 +129,21 @@ class Cohort:
     def _access(self, request: Request) -> Access:
         kept = None
         # Rows come back to their files all pass long; a surveyed archive, within its job.
-        if self._rows or (self.surveys and self._archived):
+        if not self._remote and (self._rows or (self.surveys and self._archived)):
             table = request.kept if self._rows else request.surveyed
             if self._rows and self._route.mmap:  # a new mapping would fault in every page again
                 table = self._mapped
             kept = table.get(self) or table.setdefault(self, KeptFiles(self._listing))
-        return Access(self._listing, max_header=self._max_header, kept=kept, route=self._route)
+        return access_for(self._listing, max_header=self._max_header, kept=kept, route=self._route)
 
     def _locate(
         self, request: Request, positions: Ints, access: Access
     ) -> Iterator[list[list[Group]]]:
         """Yield each column's groups, a few archives at a time, which are held open meanwhile."""
         for some in self._holding(request, positions, access):
+            if self._archived:
+                members = [column.member for column in self._columns.values()]
+                access.foresee_headers(request.indices[some], members)
             yield [column.locate(request, some, access) for column in self._columns.values()]
 
     def _holding(self, request: Request, positions: Ints, access: Access) -> Iterator[Ints]:
@@ -175,9 +191,18 @@ def cohorts_of(
         if isinstance(column, ArrayColumn):
             arrays.append(([number], column))
         else:
-            key = (type(column), column.listing.blob) if len(columns) > 1 else None
+            key = (type(column), column.listing.key) if len(columns) > 1 else None
             together.setdefault(key, {})[number] = column
     return [*((list(some), Cohort(some, settings, route)) for some in together.values()), *arrays]
+
+
+def _deflated(groups: list[list[Group]]) -> Iterator[tuple[int, int, int]]:
+    """Yield the ranges that are about to be inflated, one after another."""
+    for column in groups:
+        for group in column:
+            if (stream := group.stored.stream) is not None and not group.cached:
+                for file in group.files.tolist():
+                    yield file, stream.offset, stream.offset + stream.compressed
 
 
 def _guessed(guess: Guess, positions: Ints) -> Group:

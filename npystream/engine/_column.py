@@ -18,6 +18,7 @@ from npystream.engine._waiting import afresh
 from npystream.errors import Error
 from npystream.io._access import Access, Ints
 from npystream.io._rearrange import native
+from npystream.io._remote_access import access_for
 from npystream.io._stored import Stored
 
 _SAMPLED_BYTES = 4096
@@ -63,6 +64,7 @@ class Column(ABC):
         self.listing = source._listing()
         self.shaping = source._shaping
         self._selection, self._region = source._selection, source._region
+        self.member = source._selection.member
         self._seed, self._max_header = seed, max_header
 
     @abstractmethod
@@ -110,7 +112,7 @@ class Column(ABC):
         return [described, values]
 
     def _access(self) -> Access:
-        return Access(self.listing, max_header=self._max_header)
+        return access_for(self.listing, max_header=self._max_header)
 
     def _settle(self, layout: Layout, stored: Stored, file: int, index: int) -> Reading:
         """Take one sample as the measure of all. Our own errors have no path yet."""

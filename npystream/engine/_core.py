@@ -57,6 +57,20 @@ class Settings:
                 "choose one"
             )
 
+    def check_remote(self, url: str) -> None:
+        """Raise ``ValueError`` if an option is set that only local files can follow."""
+        local = {
+            "direct=True": self.direct,
+            "mmap=True": self.mmap,
+            'transport="kvikio"': self.transport == "kvikio",
+        }
+        for option, is_set in local.items():
+            if is_set:
+                raise ValueError(
+                    f"{url}: {option} is for local files, but this is a Remote; read it with an "
+                    "engine that leaves the option out"
+                )
+
 
 class Core:
     """A scheduler, budgets and a device's memory. They exist once :meth:`start` has succeeded."""

@@ -17,18 +17,19 @@ from npystream.engine._region import Region, RegionFunction, checked_region
 from npystream.engine._selection import Layout, Selection
 from npystream.engine._straight import NeedsHost, read_runs
 from npystream.errors import Error, LimitError
-from npystream.io._blob import Blob, FileBlob, MemoryBlob, find_array, open_blob
+from npystream.io._blob import Blob, FileBlob, MemoryBlob, find_array, open_blob, open_remote
 from npystream.io._checksum import bad_checksum, crc32_rows
 from npystream.io._inflate import inflate
 from npystream.io._npy import Header
+from npystream.io._remote import Remote
 from npystream.io._route import Route
 from npystream.io._stored import Stored
 from npystream.memory._pool import Bytes
 from npystream.memory._staging import StagingTransport
 from npystream.memory._transport import Span
 
-Content = str | MemoryBlob | NDArray[Any]
-"""A path, a file's bytes, or an array."""
+Content = str | Remote | MemoryBlob | NDArray[Any]
+"""A path, an object, a file's bytes, or an array."""
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,10 @@ class Load:
         if isinstance(content, np.ndarray):
             self._blob, stored = _of_array(content)
         else:
-            route = _route(settings.direct, settings.mmap)
-            self._blob = blob = open_blob(content, route) if isinstance(content, str) else content
+            self._blob = blob = _open(content, settings)
             stored = find_array(blob, wish.selection.member, max_header=settings.max_header)
             stream, limit = stored.stream, settings.max_upload
-            if stream is not None and stream.size > limit and not isinstance(content, str):
+            if stream is not None and stream.size > limit and isinstance(content, MemoryBlob):
                 raise too_large(
                     f"member {stream.name!r} inflates to", stream.size, limit, blob.path
                 )
@@ -140,7 +140,7 @@ class Load:
         blob, stored, recipe = self._blob, self._stored, self.recipe
         if not (isinstance(blob, FileBlob) and blob.path and recipe.plain and recipe.nbytes):
             return False
-        if stored.stream is not None or stored.checksum is not None:
+        if not blob.local or stored.stream is not None or stored.checksum is not None:
             return False
         if span.stop - span.start < recipe.nbytes:
             recipe = recipe.part(span.start, span.stop)
@@ -163,6 +163,15 @@ class Load:
             found = crc32_rows(raw, np.zeros(1, np.int64), len(raw), stored.checksum.seed)[0]
             if found != int.from_bytes(blob.read(stored.checksum.offset, 4), "little"):
                 raise bad_checksum(blob.path)
+
+
+def _open(content: str | Remote | MemoryBlob, settings: Settings) -> Blob:
+    if isinstance(content, str):
+        return open_blob(content, _route(settings.direct, settings.mmap))
+    if isinstance(content, Remote):
+        settings.check_remote(content.url)
+        return open_remote(content)
+    return content
 
 
 def _of_array(array: NDArray[Any]) -> tuple[MemoryBlob, Stored]:

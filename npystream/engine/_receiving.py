@@ -20,6 +20,7 @@ from npystream.io._blob import MemoryBlob
 from npystream.io._npy import PREFIX, header_size, parse_header
 from npystream.io._npz import MAGICS
 from npystream.io._probe import not_an_archive
+from npystream.io._remote import Remote
 from npystream.io._sniff import HEAD
 
 
@@ -32,6 +33,7 @@ class AsyncFile(Protocol):
 Item = (
     str
     | os.PathLike[str]
+    | Remote
     | bytes
     | bytearray
     | memoryview
@@ -56,6 +58,8 @@ def content_of(item: object, core: Core) -> Content | None:
         if not path or "\0" in path:
             raise ValueError(f"a path cannot be empty or hold a NUL, as {reprlib.repr(path)} does")
         return path
+    if isinstance(item, Remote):
+        return item
     if isinstance(item, np.ndarray):
         return plain_array(item)
     if _is_file(item) or isinstance(item, AsyncIterable):
@@ -64,8 +68,9 @@ def content_of(item: object, core: Core) -> Content | None:
         view = memoryview(item).cast("B")  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(
-            "an item must be a path, contiguous bytes, a NumPy array, an async file or an async "
-            f"iterable of bytes, not {reprlib.repr(item)}; for an ordinary file, pass its path"
+            "an item must be a path, a Remote, contiguous bytes, a NumPy array, an async file or "
+            f"an async iterable of bytes, not {reprlib.repr(item)}; for an ordinary file, pass "
+            "its path"
         ) from None
     if len(view) > core.settings.max_upload:
         raise too_large("the item has", len(view), core.settings.max_upload, None)

@@ -1,6 +1,6 @@
 """The samples of ``Rows``."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -79,9 +79,9 @@ class RowColumn(Column):
         return [*super().identity(), self.counts.astype("<i8").tobytes()]
 
     @property
-    def arrays(self) -> tuple[bytes, str | None]:
+    def arrays(self) -> Hashable:
         """Equal for columns that take their rows from the same stored arrays."""
-        return self.listing.blob, self._selection.member
+        return self.listing.key, self._selection.member
 
     def scattered(self) -> Iterator[tuple[Stored, Ints]]:
         """Yield each kind of array whose rows are best served from memory, with its files."""
@@ -122,9 +122,10 @@ class RowColumn(Column):
         firsts, results = iter(range(0, count, size)), dict[int, Probe]()
 
         def work() -> None:
-            access = self._access()
             for first in firsts:
+                access = self._access()
                 files = np.arange(first, min(first + size, count))
+                access.foresee_headers(files, [self.member])
                 results[first] = probe(access, files, self._selection.member)
 
         others = min(threads, -(-count // size)) - 1

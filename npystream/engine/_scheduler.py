@@ -7,6 +7,7 @@ Invariants:
 * Whoever makes a lane ready calls :meth:`~Scheduler.ring` before letting go of the lock.
 * A free worker asks the lanes in turn for work, so that a job costs no trip through the loop.
   The loop does all that cannot wait for a free worker: messages, deadlines, staffing, shutdown.
+  It also runs the workers' remote requests, and wakes those workers when it ends.
 * Work, once taken, runs to its end on a private thread. No caller's cancellation reaches it.
 * Every lane is aborted when the scheduler ends, for whatever reason, so no waiter is left behind.
 """
@@ -19,7 +20,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -27,6 +28,7 @@ import anyio
 
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError
+from npystream.io._remote_wire import Wire, waited_seconds
 from npystream.io._table import blocked_seconds
 
 Work = Callable[[], None]
@@ -43,6 +45,11 @@ _BLOCKING_LASTS = 1.0
 """Seconds for which extra workers stay after the last work that mostly waited for storage."""
 
 _log = logging.getLogger("npystream")
+
+
+def _asleep() -> float:
+    """Return how long this thread has waited for storage, near or remote."""
+    return blocked_seconds() + waited_seconds()
 
 
 class Lane(Protocol):
@@ -213,7 +220,8 @@ class Scheduler:
             with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
                 outbox.send_nowait(message)
 
-        with outbox, mailbox:
+        self._wire = Wire()
+        with outbox, mailbox, closing(self._wire):
             self._send = lambda message: loop.call_soon_threadsafe(deliver, message)
             for _ in range(self.threads):
                 self._hire()
@@ -267,6 +275,7 @@ class Scheduler:
 
     def _work(self) -> None:
         me = threading.current_thread()
+        self._wire.attach()
         try:
             while self._work_once(me):
                 pass
@@ -297,9 +306,9 @@ class Scheduler:
         if work is None or not self._elastic:
             (work or self._bell.get)()
             return True
-        began, blocked = time.monotonic(), blocked_seconds()
+        began, blocked = time.monotonic(), _asleep()
         work()
-        if 2 * (blocked_seconds() - blocked) > (ended := time.monotonic()) - began:
+        if 2 * (_asleep() - blocked) > (ended := time.monotonic()) - began:
             self._blocked_at = ended
         return True
 

@@ -10,10 +10,12 @@ from npystream.engine._selection import Selection
 from npystream.engine._shaping import Ragged, Shaping
 from npystream.io._filelist import FileList
 from npystream.io._listing import Listing, Where
+from npystream.io._remote import Remote
+from npystream.io._remote_listing import where_of
 from npystream.io._siblings import check_name, siblings
 
 PathArgument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-WhereArgument = PathArgument | Iterable[PathArgument] | FileList
+WhereArgument = PathArgument | Iterable[PathArgument] | FileList | Remote | Iterable[Remote]
 Name = str | Callable[[str], PathArgument]
 
 
@@ -61,7 +63,7 @@ class Source:
     def _start(self, where: WhereArgument, pattern: str | None, **options: Any) -> None:
         self._configure(options)
         default = "*.npy" if options["member"] is None else "*.npz"
-        self._shelf = _Shelf(Where.of(where, pattern, default_pattern=default))
+        self._shelf = _Shelf(where_of(where, pattern, default_pattern=default))
 
     def _configure(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -86,7 +88,8 @@ class Files(Source):
     apply in the order member, field, region, view, dtype.
 
     Args:
-        where: A file, a directory, a glob, a ``FileList``, or a sequence of paths in order.
+        where: A file, a directory, a glob, a ``FileList``, or a sequence of paths in order; or
+            a ``Remote``, or a sequence of those.
         pattern: What to look for in a directory and below it: by default ``"*.npy"``, or
             ``"*.npz"`` when ``member`` is given.
         member: The array to take from each ``.npz`` archive.

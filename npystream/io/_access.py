@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -148,6 +148,12 @@ class Access:
                     with suppress(OSError):
                         os.close(self._held.pop(file))
 
+    def foresee_headers(self, files: Ints, members: Sequence[str | None] | None) -> None:
+        """Hear that the headers of these members, or of all, come next. Files need no notice."""
+
+    def foresee(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        """Hear that each (file, start, stop) is about to be read. Files need no notice."""
+
     def archive(self, file: int, stamp: Ints) -> Archive:
         """Return the directory of ``file``, parsed once while it is held and has this stamp."""
         key = stamp.tolist()
@@ -159,7 +165,7 @@ class Access:
             self._archives[file] = (key, archive)
         return archive
 
-    def failure(self, file: int, got: int) -> OSError:
+    def failure(self, file: int, got: int) -> Exception:
         """Return the error behind a row's negative result."""
         reason = os.strerror(-got)
         if note := self.listing.note(file):

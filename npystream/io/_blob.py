@@ -1,4 +1,4 @@
-"""The bytes of one array file, on disk or in memory, behind one interface."""
+"""The bytes of one array file, stored or in memory, behind one interface."""
 
 import bisect
 import itertools
@@ -17,6 +17,9 @@ from npystream.io._listing import Listing
 from npystream.io._npy import check_size, header_size, parse_header
 from npystream.io._npz import MAGICS
 from npystream.io._probe import not_an_archive
+from npystream.io._remote import Remote
+from npystream.io._remote_access import access_for
+from npystream.io._remote_listing import RemoteListing
 from npystream.io._route import Route
 from npystream.io._sniff import HEAD
 from npystream.io._stored import Stored
@@ -24,6 +27,7 @@ from npystream.io._stored import Stored
 Bytes = NDArray[np.uint8]
 
 _SMALL_FILE = 1 << 20
+_SMALL_OBJECT = 256 << 10
 _QUICK_COPY = 256 << 10
 """Up to this, copying takes less time than handing the GIL over would."""
 _LONG_RUN = 64 << 10
@@ -99,11 +103,12 @@ class MemoryBlob:
 class FileBlob:
     """A file that must keep the stamp it had when it was first read."""
 
-    def __init__(self, path: str, stamp: Ints, route: Route) -> None:
-        self.path: str | None = path
+    def __init__(self, access: Access, stamp: Ints) -> None:
+        self.path: str | None = access.listing.path(0)
+        self.local = not isinstance(access.listing, RemoteListing)
         self.size = int(stamp[0])
         self.stamp = stamp
-        self._access = _access(path, route)
+        self._access = access
 
     def read(self, offset: int, length: int) -> bytes:
         buffer = bytearray(length)
@@ -141,7 +146,21 @@ def open_blob(path: str, route: Route) -> MemoryBlob | FileBlob:
         raise changed(path)
     if got == size:
         return MemoryBlob([buffer[:got]], path)
-    return FileBlob(path, outcome.stamps[0], route)
+    return FileBlob(_access(path, route), outcome.stamps[0])
+
+
+def open_remote(remote: Remote) -> MemoryBlob | FileBlob:
+    """Open an object. A small one comes whole with the first request."""
+    access = access_for(RemoteListing.of_objects([remote]), max_header=0)
+    access.foresee([(0, 0, _SMALL_OBJECT)])
+    head = np.empty(_SMALL_OBJECT, np.uint8)
+    outcome = access.read(_FIRST, np.array([[0, 0, len(head), 0, 0]], np.int64), [head], stat=True)
+    assert outcome.stamps is not None
+    if (got := int(outcome.got[0])) < 0:
+        raise access.failure(0, got)
+    if got == outcome.stamps[0, 0]:
+        return MemoryBlob([head[:got].data], remote.url)
+    return FileBlob(access, outcome.stamps[0])
 
 
 def find_array(blob: Blob, member: str | None, *, max_header: int) -> Stored:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -90,6 +90,11 @@ class Listing:
     def __len__(self) -> int:
         return len(self.starts)
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for listings of the same files in the same order."""
+        return self.blob
+
     def path(self, i: int) -> str:
         """Return path ``i`` as the user spelled it: relative if it was given so."""
         start = int(self.starts[i]) + (self._cwd_size if self._relative[i] else 0)
@@ -162,7 +167,7 @@ class Where(ABC):
         if isinstance(where, Where):
             return where
         if pattern is not None:
-            _check_pattern(pattern)
+            check_pattern(pattern)
         if isinstance(where, FileList):
             if pattern is not None:
                 raise ValueError(
@@ -176,7 +181,7 @@ class Where(ABC):
         if not isinstance(where, Iterable) or isinstance(where, Mapping | bytearray | memoryview):
             raise TypeError(
                 "where must be a file, a directory, a glob, a FileList or a sequence of paths, "
-                f"not {reprlib.repr(where)}"
+                f"or a Remote, not {reprlib.repr(where)}"
             )
         if pattern is not None:
             raise ValueError(
@@ -241,7 +246,8 @@ class _Listed(Where):
         return replace(listing, origin=_Lines(self.source.path, numbers))
 
 
-def _check_pattern(pattern: object) -> None:
+def check_pattern(pattern: object) -> None:
+    """Raise ``TypeError`` or ``ValueError`` unless ``pattern`` can match names in a folder."""
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string such as '*.npy', not {reprlib.repr(pattern)}")
     if "\0" in pattern or {"", ".", ".."} & set(pattern.split("/")):

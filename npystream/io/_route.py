@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from npystream.io._pyways import BUFFERED, DIRECT, MAPPED
 
 _MOVERS = ("kvikio", "pinned", "host")
-_MANNERS = ("direct", "buffered", "mmap")
+_MANNERS = ("direct", "buffered", "mmap", "remote")
 
 _log = logging.getLogger("npystream")
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
 
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -73,7 +73,7 @@ def find(path: str, pattern: str | None, default_pattern: str, cwd: str) -> list
     if _is_folder(full):
         return _in_directory(path, pattern or default_pattern, cwd)
     exists = _stat(full, follow=False) is not None
-    if not exists and not _WILDCARD.search(path):
+    if not exists and not WILDCARD.search(path):
         raise _missing("No such file or directory" + _advice(path, cwd), path)
     if pattern is not None:
         raise ValueError(
@@ -86,8 +86,8 @@ def find(path: str, pattern: str | None, default_pattern: str, cwd: str) -> list
 def _in_directory(path: str, pattern: str, cwd: str) -> list[str]:
     def search(pattern: str) -> Iterator[str]:
         *folders, name = pattern.split("/")
-        steps = ["**", *(part if part == "**" else _matcher(part) for part in folders)]
-        return _walk(os.path.join(path, ""), [*steps, _matcher(name, fold=True)], cwd)
+        steps = ["**", *(part if part == "**" else matcher(part) for part in folders)]
+        return _walk(os.path.join(path, ""), [*steps, matcher(name, fold=True)], cwd)
 
     if found := _sorted(search(pattern), "**" in pattern):
         return found
@@ -105,18 +105,18 @@ def _by_glob(glob: str, cwd: str) -> list[str]:
     if parts[-1] == "**":
         parts.append("*")
     steps: list[_Step] = [
-        _matcher(part, hidden=part[0] == ".") if part != "**" and _WILDCARD.search(part) else part
+        matcher(part, hidden=part[0] == ".") if part != "**" and WILDCARD.search(part) else part
         for part in parts
     ]
     if found := _sorted(_walk(root, steps, cwd), parts.count("**") > 1):
         return found
     remedy = _advice(glob, cwd)
-    if glob.endswith(".npy") and any(_walk(root, [*steps[:-1], _matcher("*.npz")], cwd)):
+    if glob.endswith(".npy") and any(_walk(root, [*steps[:-1], matcher("*.npz")], cwd)):
         remedy = "; there are .npz archives, whose arrays are chosen with member="
     raise _missing("No file matches this glob (folders do not count)" + remedy, glob)
 
 
-def _matcher(pattern: str, *, fold: bool = False, hidden: bool = False) -> Callable[[str], object]:
+def matcher(pattern: str, *, fold: bool = False, hidden: bool = False) -> Callable[[str], object]:
     """Return a test of names. ``fold`` ignores case in the suffix; ``hidden`` admits dot files."""
     stem, dot, suffix = pattern.rpartition(".")
     if fold and dot and stem.count("[") == stem.count("]"):
@@ -199,7 +199,7 @@ def _sorted(paths: Iterator[str], may_repeat: bool) -> list[str]:
 
 def _advice(path: str, cwd: str) -> str:
     if _URL.match(path):
-        return "; this looks like a URL, but a string is always a local path, so download the files"
+        return "; this looks like a URL, but a string is always a local path, so use Remote(url)"
     if path.startswith("~"):
         return "; '~' is not expanded, so use os.path.expanduser"
     if not os.path.isabs(path):

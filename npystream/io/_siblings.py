@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import cast
 
 from npystream.io._listing import Listing
+from npystream.io._remote_listing import RemoteListing
 from npystream.io._search import AnyPath, encode_path
 
 Name = str | Callable[[str], AnyPath]
@@ -45,6 +46,8 @@ def siblings(listing: Listing, name: Name) -> Listing:
         TypeError: The function returned something other than a path.
         ValueError: It returned a path that is empty or holds a NUL.
     """
+    if isinstance(listing, RemoteListing):
+        return listing.siblings(name)
     paths = listing.paths()
     if isinstance(name, str):
         partners = [path[: path.rfind("/") + 1] + name for path in paths]

@@ -1,0 +1,111 @@
+"""How a thread has its requests run on an event loop, while it waits.
+
+A worker's go to its engine's loop. Any other thread, such as one that lists a source before an
+engine has started, gets a loop for the length of the call. Coroutines are never given a buffer.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from npystream.errors import ClosedError
+
+T = TypeVar("T")
+Errand = Callable[[asyncio.Semaphore], Coroutine[Any, Any, T]]
+"""It holds the semaphore for each of its requests."""
+
+MOST_REQUESTS = 64
+
+
+class _Thread(threading.local):
+    wire: "Wire | None" = None
+    waited = 0.0
+
+
+_thread = _Thread()
+
+
+class Wire:
+    """The running loop, lent to workers. Make it and close it on that loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._slots = asyncio.Semaphore(MOST_REQUESTS)
+        self._waiting: set[Future[Any]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def attach(self) -> None:
+        """Carry the calling thread's requests from now on."""
+        _thread.wire = self
+
+    def close(self) -> None:
+        """Cancel the requests, and wake their threads with :class:`ClosedError`."""
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        for result in self._waiting.copy():
+            with suppress(InvalidStateError):
+                result.set_exception(_closed())
+
+    def _run(self, errand: Errand[T]) -> T:
+        result: Future[T] = Future()
+
+        def start() -> None:
+            if not self._closed:
+                task = self._loop.create_task(_settle(result, errand, self._slots))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+        self._waiting.add(result)  # before looking at `_closed`, which `close` sets first
+        try:
+            if self._closed:
+                raise _closed()
+            with suppress(RuntimeError):  # the loop has ended, so `close` has settled the result
+                self._loop.call_soon_threadsafe(start)
+            return result.result()
+        finally:
+            self._waiting.discard(result)
+
+
+def wait_for(errand: Errand[T]) -> T:
+    """Run ``errand`` on a loop, and block until it ends or the engine closes."""
+    began = time.monotonic()
+    try:
+        if _thread.wire is not None:
+            return _thread.wire._run(errand)
+        result: Future[T] = Future()
+        # This thread may be running a loop of the caller's.
+        thread = threading.Thread(
+            target=lambda: asyncio.run(_settle(result, errand, asyncio.Semaphore(MOST_REQUESTS))),
+            name="npystream-remote",
+            daemon=True,
+        )
+        thread.start()
+        thread.join()
+        return result.result(0)
+    finally:
+        _thread.waited += time.monotonic() - began
+
+
+def waited_seconds() -> float:
+    """Return how long this thread has waited for requests."""
+    return _thread.waited
+
+
+async def _settle(result: Future[T], errand: Errand[T], slots: asyncio.Semaphore) -> None:
+    with suppress(InvalidStateError):
+        try:
+            value = await errand(slots)
+        except Exception as error:
+            result.set_exception(error)
+        else:
+            result.set_result(value)
+
+
+def _closed() -> ClosedError:
+    return ClosedError("the engine is closed; make a new Engine")
