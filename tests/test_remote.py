@@ -195,7 +195,21 @@ def test_archives_take_a_few_requests_each(server, device, save):
     np.testing.assert_array_equal(found, [noise(9000, i) for i in range(6)])
     assert [key for key, *_ in server.requests].count("3.npz") <= 6
     np.testing.assert_array_equal(load(server.s3("2.npz"), device, member="x"), found[2])
-    np.testing.assert_array_equal(read(ns.Rows(server.s3("1.npz"), member="x"))[:], found[1])
+    np.testing.assert_array_equal(read(ns.Rows(server.s3("1.npz"), member="x")), found[1])
+
+
+def test_a_feed_takes_objects(server, device):
+    expected = server.fill(2)
+
+    async def main():
+        feed = ns.Feed()
+        async with ns.Reader(feed, device=device) as reader:
+            for i in range(2):
+                await feed.put(server.s3(f"d/{i:03}.npy"))
+            feed.close()
+            return [batch.numpy()[0] async for batch in reader]
+
+    np.testing.assert_array_equal(asyncio.run(main()), expected)
 
 
 def test_siblings_survive_pickling(server):
@@ -270,7 +284,8 @@ def test_missing_and_empty_objects_can_be_masked(server):
     server.fill(1)
     server.objects["empty.npy"] = b""
     remotes = [server.web(key) for key in ("d/000.npy", "gone.npy", "empty.npy")]
-    with ns.Reader(remotes, batch_size=3, device="cpu", on_error="mask") as reader:
+    reader = ns.Reader(remotes, batch_size=3, device="cpu", on_error="mask")
+    with reader, pytest.warns(RuntimeWarning, match="gone.npy"):
         assert [batch.valid.tolist() for batch in reader] == [[True, False, False]]
 
 

@@ -8,13 +8,16 @@ from typing import Annotated, cast, get_args
 
 import typer
 
-from npystream.cli._arguments import list_files, refuse, refuse_surplus
+from npystream.cli._arguments import StoreOptions, list_files, locate, refuse, refuse_surplus
 from npystream.cli._measurement import measure
 from npystream.cli._pictures import PLOT_SUFFIXES, can_plot, write_plot, write_trace
+from npystream.cli._remote_bench import RemoteWorkload, bench_remote
 from npystream.cli._report import print_json, print_table
 from npystream.cli._samples import generated, parse_dtype, parse_shape
 from npystream.cli._terminal import complain
 from npystream.cli._workload import Setup, Transport, Workload
+from npystream.io._remote import Remote
+from npystream.io._remote_listing import RemoteListing
 
 _GENERATED = "Generated files (without PATH)"
 
@@ -33,7 +36,8 @@ def bench(
     path: Annotated[
         str | None,
         typer.Argument(
-            metavar="PATH", help="A folder, a file or a quoted glob. Default: generated files."
+            metavar="PATH",
+            help="A folder, a file, a quoted glob or a URL. Default: generated files.",
         ),
     ] = None,
     *,
@@ -69,6 +73,7 @@ def bench(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline for Perfetto, as JSON.")
     ] = None,
+    store_options: StoreOptions = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     dtype: Annotated[
         str | None,
@@ -105,6 +110,10 @@ def bench(
         refuse("--rows: only for .npy files, so not with --member")
     if not math.isfinite(consumer_ms):
         refuse(f"--consumer-ms {consumer_ms}: expected a number of milliseconds")
+    where = locate(path, store_options)
+    local = {"--cold": cold, "--direct": direct, "--mmap": mmap, "--tune": tune, "--plot": plot}
+    if isinstance(where, Remote) and (given := [name for name, value in local.items() if value]):
+        refuse(f"{', '.join(given)}: only for local files, so not with a URL")
     _check_output("--plot", plot)
     _check_output("--trace", trace)
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
@@ -113,7 +122,7 @@ def bench(
         refuse("--plot needs matplotlib; install it with: pip install 'npystream[plot]'")
     setup = Setup(threads=threads, transport=cast(Transport, transport), direct=direct, mmap=mmap)
     with ExitStack() as stack:
-        if path is None:
+        if where is None:
             try:
                 sample_dtype = parse_dtype("complex64" if dtype is None else dtype)
                 usual = "4096,512" if rows else "128,128"
@@ -125,7 +134,11 @@ def bench(
             options = {"--dtype": dtype, "--shape": shape, "--count": count}
             if given := [name for name, value in options.items() if value is not None]:
                 refuse(f"{', '.join(given)}: only for generated files, so not with PATH")
-            listing = list_files(path, "*.npy" if member is None else "*.npz")
+            listing = list_files(where, "*.npy" if member is None else "*.npz")
+            if isinstance(listing, RemoteListing):
+                objects = RemoteWorkload.over(listing, member, rows=rows, step=consumer_ms / 1e3)
+                bench_remote(objects, setup, device, batch_size, trace=trace, as_json=as_json)
+                return
             paths = [listing.path(index) for index in range(len(listing))]
         work = Workload.of(paths, member, rows=rows, step=consumer_ms / 1e3)
         result, events = measure(

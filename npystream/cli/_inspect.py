@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from npystream.cli._arguments import list_files, refuse_surplus
+from npystream.cli._arguments import StoreOptions, list_files, locate, refuse_surplus
 from npystream.cli._scan import scan
 from npystream.cli._survey import Bad, Odd, ShapeTotal, Survey, TypeTotal, summarise
 from npystream.cli._terminal import printable
@@ -25,16 +25,19 @@ _WIDEST_NAME = 60
 
 def inspect(
     context: typer.Context,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file or a quoted glob.")],
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A folder, a file, a quoted glob or a URL.")
+    ],
     *,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Reading threads.", show_default="by the cores")
     ] = None,
+    store_options: StoreOptions = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Sum up the types and shapes in .npy and .npz files, and list the bad and the odd ones."""
     refuse_surplus(context)
-    listing = list_files(path, "*.np[yz]")
+    listing = list_files(locate(path, store_options) or path, "*.np[yz]")
     survey = summarise(listing, scan(listing, threads))
     if as_json:
         print(json.dumps(asdict(survey), indent=2))

@@ -55,7 +55,7 @@ def main() -> None:
             signal.signal(number, _unwind)
     try:
         app(prog_name="npystream")
-    except (Error, OSError, MemoryError, ValueError) as error:
+    except (Error, OSError, MemoryError, ValueError, ImportError) as error:
         # The library refuses a bad option, such as the device's name, with a plain ValueError.
         complain("error", _describe(error))
         sys.exit(1)

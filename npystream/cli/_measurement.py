@@ -15,6 +15,7 @@ from npystream.cli._timing import Speed, Stopwatch, numpy_pass, stream_pass, tim
 from npystream.cli._tuning import Tuning, tune
 from npystream.cli._verification import verify
 from npystream.cli._workload import Setup, Workload
+from npystream.engine._engine import Engine
 
 Cache = Literal["warm", "mixed", "cold"]
 
@@ -86,6 +87,17 @@ def _cache_warnings(share_from_storage: float, *, cold: bool) -> tuple[str, ...]
     return (f"the files did not stay in the page cache: {counted}",)
 
 
+def first_look(
+    work: Workload, engine: Engine, batch_size: int | None
+) -> tuple[str, tuple[int, ...], int, int]:
+    """Return a sample's type, shape and bytes, and the batch size to use."""
+    with work.head(1).reader(engine, 0) as probe:
+        first = next(iter(probe))
+    if batch_size is None:
+        batch_size = min(max(_DEFAULT_BATCH_BYTES // max(first.nbytes, 1), 1), _DEFAULT_BATCH_SIZE)
+    return str(first.dtype), tuple(first.shape[1:]), first.nbytes, batch_size
+
+
 def measure(
     work: Workload, setup: Setup, *, device: str, batch_size: int | None, cold: bool, tuned: bool
 ) -> tuple[Result, list[Event]]:
@@ -98,12 +110,7 @@ def measure(
     with warnings.catch_warnings(record=True) as caught, setup.engine(device) as engine:
         warnings.simplefilter("default")
         warnings.filterwarnings("ignore", "Reading `.npy` or `.npz` file required")
-        with work.head(1).reader(engine, 0) as probe:
-            first = next(iter(probe))
-            dtype, shape, nbytes = str(first.dtype), tuple(first.shape[1:]), first.nbytes
-            del first
-        if batch_size is None:
-            batch_size = min(max(_DEFAULT_BATCH_BYTES // max(nbytes, 1), 1), _DEFAULT_BATCH_SIZE)
+        dtype, shape, nbytes, batch_size = first_look(work, engine, batch_size)
         work = replace(work, batch_size=batch_size)
         make_reader = partial(work.reader, engine)
 

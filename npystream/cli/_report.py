@@ -11,6 +11,7 @@ from rich.table import Table
 from npystream.cli._diagnosis import STAGES
 from npystream.cli._measurement import Result
 from npystream.cli._terminal import printable
+from npystream.cli._timing import Speed
 from npystream.cli._tuning import Tuning
 
 
@@ -52,10 +53,10 @@ def _rate(samples_per_s: float) -> str:
     return f"{samples_per_s:,.{0 if samples_per_s >= 100 else 2}f}"
 
 
-def print_table(result: Result) -> None:
-    """Print the result as tables, with the conditions above them and the verdict below."""
+def loader_table(ours: Speed, theirs: Speed) -> Table:
+    """Set npystream's figures beside those of ``np.load``."""
     loaders = _table("loader", "GB/s", "samples/s", "batch p50", "batch p99", "passes")
-    for name, speed in (("npystream", result.npystream), ("np.load", result.np_load)):
+    for name, speed in (("npystream", ours), ("np.load", theirs)):
         loaders.add_row(
             name,
             f"{speed.gb_per_s:#.3g}",
@@ -64,6 +65,12 @@ def print_table(result: Result) -> None:
             f"{speed.batch_latency_p99_ms:,.2f} ms",
             str(speed.passes),
         )
+    return loaders
+
+
+def print_table(result: Result) -> None:
+    """Print the result as tables, with the conditions above them and the verdict below."""
+    loaders = loader_table(result.npystream, result.np_load)
     ceilings = _table("ceiling", "GB/s", "npystream reaches")
     for name, rate in ceiling_rates(result).items():
         share = f"{result.npystream.gb_per_s / rate:.0%}" if rate else "-"

@@ -17,6 +17,7 @@ from npystream.io._archive import Archive
 from npystream.io._listing import Listing
 from npystream.io._npy import Header
 from npystream.io._probe import probe
+from npystream.io._remote_access import access_for
 
 MAX_HEADER = 2**20
 """The engine's default limit."""
@@ -75,7 +76,8 @@ def scan(listing: Listing, threads: int | None) -> Findings:
 
 
 def _examine(listing: Listing, files: Ints) -> Findings:
-    access = Access(listing, max_header=MAX_HEADER)
+    access = access_for(listing, max_header=MAX_HEADER)
+    access.foresee_headers(files, None)
     magics = np.zeros(len(files), np.uint32)
     rows = np.zeros((len(files), 5), np.int64)
     rows[:, _table.FILE] = np.arange(len(files))

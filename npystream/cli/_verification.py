@@ -1,5 +1,6 @@
 """Comparing what a reader delivers with what ``np.load`` gives."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,12 +15,18 @@ from npystream.cli._terminal import Advance
 from npystream.errors import FormatError, MismatchError
 
 
-def numpy_load(path: str, member: str | None, *, mapped: bool = False) -> NDArray[Any]:
-    """Call ``np.load``, raising its refusals as a :class:`FormatError` that names the file."""
+def numpy_load(
+    path: str, member: str | None, *, mapped: bool = False, content: bytes | None = None
+) -> NDArray[Any]:
+    """Call ``np.load``, raising its refusals as a :class:`FormatError` that names the file.
+
+    With ``content``, that is loaded, and ``path`` only names it.
+    """
+    file = path if content is None else io.BytesIO(content)
     try:
         # NumPy's own limit would refuse records with many fields.
         loaded = np.load(
-            path, "r" if mapped else None, allow_pickle=False, max_header_size=MAX_HEADER
+            file, "r" if mapped else None, allow_pickle=False, max_header_size=MAX_HEADER
         )
         if isinstance(loaded, np.ndarray):
             return loaded

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 import npystream as ns
 from npystream.cli._verification import numpy_load
-from npystream.io._access import Access, Ints
+from npystream.io._access import Ints
 from npystream.io._listing import Listing
 from npystream.io._probe import probe
+from npystream.io._remote_access import access_for
 
 Transport = Literal["auto", "pinned", "kvikio"]
 
@@ -52,12 +53,14 @@ class Workload:
     """One pass over some files.
 
     Attributes:
+        listing: Its first entries are the ``paths``.
         extents: For each file, the offset and length of the stored array.
         counts: For each file, its samples.
         rows: Whether the samples are shuffled rows rather than whole files in order.
         step: Seconds for which the consumer works on each batch.
     """
 
+    listing: Listing
     paths: Sequence[str]
     member: str | None
     extents: Ints
@@ -69,7 +72,13 @@ class Workload:
     @classmethod
     def of(cls, paths: Sequence[str], member: str | None, *, rows: bool, step: float) -> Self:
         """Read every header. Raises what a reader would for a bad file."""
-        access = Access(Listing.of(paths, os.getcwd()), max_header=_MAX_HEADER)
+        return cls.over(Listing.of(paths, os.getcwd()), member, rows=rows, step=step)
+
+    @classmethod
+    def over(cls, listing: Listing, member: str | None, *, rows: bool, step: float) -> Self:
+        """Like :meth:`of`, for files or objects that are listed already."""
+        paths, access = listing.paths(), access_for(listing, max_header=_MAX_HEADER)
+        access.foresee_headers(np.arange(len(paths)), [member])
         found = probe(access, np.arange(len(paths)), member)
         if found.errors:
             raise found.errors[min(found.errors)]
@@ -88,7 +97,15 @@ class Workload:
         if not table[:, 2].any():
             raise ValueError("--rows found no rows, since axis 0 of every file is empty")
         extents, counts = table[:, :2], table[:, 2]
-        return cls(paths=paths, member=member, extents=extents, counts=counts, rows=rows, step=step)
+        return cls(
+            listing=listing,
+            paths=paths,
+            member=member,
+            extents=extents,
+            counts=counts,
+            rows=rows,
+            step=step,
+        )
 
     @property
     def samples(self) -> int:

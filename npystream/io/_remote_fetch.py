@@ -47,6 +47,23 @@ def fetch(orders: Sequence[Order]) -> list[list[Reply] | Fault]:
     return wait_for(errand) if orders else []
 
 
+def download(site: Site, url: str) -> bytes:
+    """Fetch a whole object with one plain request, as a program without npystream would.
+
+    Raises:
+        OSError: It cannot be had.
+    """
+    store = site.store()
+
+    async def request() -> bytes:
+        return bytes(await (await store.get_async(site.key(url))).bytes_async())
+
+    content = wait_for(lambda _: site.attempt(request))
+    if isinstance(content, Fault):
+        raise content.error(url)
+    return content
+
+
 class _Object:
     def __init__(self, order: Order, store: Any, slots: asyncio.Semaphore) -> None:
         self._site, self._extents = order.site, order.extents

@@ -50,6 +50,10 @@ class RemoteListing(Listing):
         """Return where object ``i`` is."""
         return self.sites[int(self.which[i])]
 
+    def objects(self, count: int) -> list[Remote]:
+        """Return a ``Remote`` for each of the first ``count`` objects."""
+        return [Remote._on(self.site(i), self.path(i)) for i in range(count)]
+
     def siblings(self, name: str | Callable[[str], object]) -> "RemoteListing":
         """Return each object's partner, which is on the same site and has the same options."""
         partners = []

@@ -17,7 +17,7 @@ AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
 
 WILDCARD = re.compile(r"[*?[]")
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 # One component of a glob: "**", a literal name, or a test of names.
@@ -198,7 +198,7 @@ def _sorted(paths: Iterator[str], may_repeat: bool) -> list[str]:
 
 
 def _advice(path: str, cwd: str) -> str:
-    if _URL.match(path):
+    if URL.match(path):
         return "; this looks like a URL, but a string is always a local path, so use Remote(url)"
     if path.startswith("~"):
         return "; '~' is not expanded, so use os.path.expanduser"
