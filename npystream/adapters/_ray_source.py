@@ -1,0 +1,178 @@
+"""Sources cut into Ray Data's read tasks, by ranges of sample indices."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from npystream.adapters._ray_blocks import to_block
+from npystream.dtypes._names import describe
+from npystream.engine._catalog import AnyColumn, Catalog, Sources
+from npystream.engine._column import Column
+from npystream.engine._engine import default_engine
+from npystream.engine._feed import Feed
+from npystream.engine._options import whole_number
+from npystream.engine._reader import Reader
+from npystream.engine._row_column import RowColumn
+from npystream.engine._sources import Source
+from npystream.errors import MismatchError
+from npystream.io._listing import Listing, Where
+from npystream.io._remote_listing import RemoteListing
+from npystream.memory._batch import Batch
+
+_BLOCK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class _Known(Where):
+    """Files that the driver has listed."""
+
+    listing: Listing
+
+    def list(self) -> Listing:
+        return self.listing
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One task's share of one column, and what the whole column's samples must be."""
+
+    source: Source | NDArray[Any]
+    indices: range
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def values(self, batch: Batch) -> NDArray[Any]:
+        """A task's reader knows only its own files, so their agreement with the rest is checked."""
+        array: NDArray[Any] = batch.numpy()
+        if (array.dtype, array.shape[1:]) != (self.dtype, self.shape):
+            raise MismatchError(
+                f"gives {describe(array.dtype)} of shape {array.shape[1:]}, but the column holds "
+                f"{describe(self.dtype)} of shape {self.shape}; make the samples agree with "
+                "dtype=, or with ragged='pad' and shape=",
+                path=batch.paths[0] if batch.paths else None,
+            )
+        return array
+
+
+class NpyDatasource(Datasource):  # type: ignore[misc]
+    """One row per sample. The driver lists the files, once."""
+
+    def __init__(self, source: object, *, seed: int) -> None:
+        super().__init__()
+        if isinstance(source, Feed):
+            raise TypeError("a feed has no length, so it cannot be cut into tasks; use a Reader")
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._sources = Sources(source)
+        self._names = self._sources.keys or ["data"]
+        if not all(isinstance(name, str) for name in self._names):
+            raise TypeError(
+                f"Ray names its columns with strings, not {self._names!r}; pass a dict such as "
+                "{'x': source, 'y': labels}"
+            )
+        for name, item in zip(self._names, self._sources.items, strict=True):
+            if isinstance(item, Source):
+                _check_fixed_shape(name, item)
+
+    def get_name(self) -> str:
+        return "Npy"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._catalog.length * self._row_bytes
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: object = None
+    ) -> list[Any]:
+        length, tasks = self._catalog.length, []
+        count = max(1, min(parallelism, length))
+        columns = list(zip(self._names, self._sources.items, self._catalog.columns, strict=True))
+        rows = max(1, _BLOCK_BYTES // max(1, self._row_bytes))
+        for start, stop in pairwise(length * k // count for k in range(count + 1)):
+            if start == stop:
+                continue
+            parts = {name: _part(item, column, start, stop) for name, item, column in columns}
+            metadata = BlockMetadata(
+                num_rows=stop - start,
+                size_bytes=(stop - start) * self._row_bytes,
+                exec_stats=None,
+                input_files=None,
+            )
+            read = partial(_blocks, parts, min(rows, stop - start), self._seed)
+            tasks.append(ReadTask(read, metadata, per_task_row_limit=per_task_row_limit))
+        return tasks
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        settings = default_engine("cpu")._core.settings
+        catalog = Catalog(
+            self._sources, seed=self._seed, max_header=settings.max_header, threads=settings.threads
+        )
+        catalog.settle()
+        return catalog
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        forms = map(_form, self._catalog.columns)
+        return sum(dtype.itemsize * int(np.prod(shape)) for dtype, shape in forms)
+
+
+def _check_fixed_shape(name: str, source: Source) -> None:
+    ragged, shape = source._options["ragged"], source._options["shape"]
+    if ragged == "keep" or (ragged == "pad" and (shape is None or None in shape)):
+        raise ValueError(
+            f"column {name!r} has ragged={ragged!r} and shape={shape!r}, but the samples of a "
+            "column must have one shape; pass ragged='pad' with a length for every axis in shape"
+        )
+
+
+def _form(column: AnyColumn) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    shape: Any = column.shaping.shape if column.shaping.ragged == "pad" else column.expected.shape
+    return column.expected.dtype, tuple(shape)
+
+
+def _part(item: Source | NDArray[Any], column: AnyColumn, start: int, stop: int) -> _Part:
+    if not isinstance(item, Source):
+        return _Part(item[start:stop], range(stop - start), *_form(column))
+    assert isinstance(column, Column)
+    listing = column.listing
+    first, last = column.files_of(np.array([start, stop - 1])).tolist()
+    if callable(item._region):  # it is given indices, and generators seeded by them
+        first, last = 0, len(listing) - 1
+    skipped = int(column._firsts[first]) if isinstance(column, RowColumn) else first
+    own = type(item)(_Known(_cut(listing, first, last)), **item._options)  # type: ignore[call-arg]
+    return _Part(own, range(start - skipped, stop - skipped), *_form(column))
+
+
+def _cut(listing: Listing, first: int, last: int) -> Listing:
+    """Return the paths from ``first`` to ``last``, both included."""
+    files, start = slice(first, last + 1), listing.starts[first]
+    fields: dict[str, Any] = {
+        "blob": listing.blob[start : listing.blob.index(0, listing.starts[last]) + 1],
+        "starts": listing.starts[files] - start,
+        "_relative": listing._relative[files],
+        "origin": None,
+    }
+    if isinstance(listing, RemoteListing):
+        fields["which"] = listing.which[files]
+    return replace(listing, **fields)
+
+
+def _blocks(parts: Mapping[str, _Part], rows: int, seed: int) -> Iterator[Any]:
+    # A reader for each column, since their first files may begin at different samples.
+    with ExitStack() as stack:
+        readers = [
+            stack.enter_context(
+                Reader(part.source, batch_size=rows, device="cpu", seed=seed, sampler=part.indices)
+            )
+            for part in parts.values()
+        ]
+        for batches in zip(*readers, strict=True):
+            named = zip(parts.items(), batches, strict=True)
+            yield to_block({name: part.values(batch) for (name, part), batch in named})
