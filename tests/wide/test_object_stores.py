@@ -288,8 +288,8 @@ def test_an_object_that_keeps_failing_can_be_masked(remote, root, proxy):
 
 @pytest.mark.parametrize("server", ["s3", "web"])
 @pytest.mark.parametrize("how", ["rows", "load"])
-async def test_an_object_replaced_mid_read_is_an_error(request, root, server, how):
-    port = request.getfixturevalue(server)
+async def test_an_object_replaced_mid_read_is_an_error(s3, web, root, server, how):
+    port = s3 if server == "s3" else web
     path = root / "changing" / f"{server}-{how}.npy"
 
     def publish(seed):
