@@ -202,12 +202,12 @@ def test_a_feed_takes_objects(server, device):
     expected = server.fill(2)
 
     async def main():
-        feed = ns.Feed()
+        feed = ns.Feed(shape=(4, 5), dtype="float32")
         async with ns.Reader(feed, device=device) as reader:
             for i in range(2):
                 await feed.put(server.s3(f"d/{i:03}.npy"))
             feed.close()
-            return [batch.numpy()[0] async for batch in reader]
+            return np.concatenate([batch.numpy() async for batch in reader])
 
     np.testing.assert_array_equal(asyncio.run(main()), expected)
 
