@@ -207,3 +207,10 @@ def test_digest_is_fixed_for_ever_wherever_the_folder_is(folder):
 def test_digest_drops_only_the_folders_that_every_path_shares(paths, hashed):
     expected = hashlib.blake2b(hashed.encode(), digest_size=16).digest()
     assert Listing.of(paths, "/").digest() == expected
+
+
+def test_a_url_given_as_a_path_is_reported_without_its_credentials():
+    with pytest.raises(FileNotFoundError, match="use Remote") as caught:
+        Where.of("https://me:hush@127.0.0.1/a.npy?token=hush", None).list()
+    assert caught.value.filename == "https://127.0.0.1/a.npy"
+    assert "hush" not in str(caught.value)

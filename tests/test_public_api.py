@@ -27,6 +27,7 @@ MEMBERS = {
     "EnumDType": "",
     "FileList": "",
     "Files": "replace",
+    "Remote": "",
     "Rows": "replace",
     "Reader": "aclose close device epoch errors load_state_dict set_epoch shard state_dict stats",
     "Tensor": ARRAY,
@@ -41,6 +42,7 @@ SIGNATURES = {
     "Feed": "(*, shape, dtype, capacity='256MiB', max_wait=0.005)",
     "load": "(item, *, device='auto', member=None, field=None, region=None, view=None, dtype=None)",
     "Files": f"(where, *, {SOURCE})",
+    "Remote": "(url, **store_options)",
     "FileList": "(path, root=None)",
     "Rows": f"(where, *, rows=slice(None, None, None), window=None, stride=None, {SOURCE})",
     "Reader": "(source, *, batch_size=1, device='auto', shuffle=False, seed=0, sampler=None, "

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,6 @@ from npystream.io._remote import Remote
 from npystream.memory._batch import Batch
 
 AnyColumn = Column | ArrayColumn
-Pack = Callable[[Sequence[list[Batch]]], list[Any]]
-"""Turns each column's batches into what the reader yields at each step."""
 
 
 class Sources:

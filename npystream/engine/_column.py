@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npystream.dtypes._byte_order import native
 from npystream.engine._reading import Reading, reading_for, region_of
 from npystream.engine._recipe import Recipe
 from npystream.engine._region import Frame, Region
@@ -17,7 +18,6 @@ from npystream.engine._sources import Source
 from npystream.engine._waiting import afresh
 from npystream.errors import Error
 from npystream.io._access import Access, Ints
-from npystream.io._rearrange import native
 from npystream.io._remote_access import access_for
 from npystream.io._stored import Stored
 

@@ -169,7 +169,7 @@ def _open(content: str | Remote | MemoryBlob, settings: Settings) -> Blob:
     if isinstance(content, str):
         return open_blob(content, _route(settings.direct, settings.mmap))
     if isinstance(content, Remote):
-        settings.check_remote(content.url)
+        settings.check_remote(content._url)
         return open_remote(content)
     return content
 

@@ -1,7 +1,7 @@
 """What a sample is."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self, final
 
 from npystream.engine._options import whole_number
@@ -12,11 +12,10 @@ from npystream.io._filelist import FileList
 from npystream.io._listing import Listing, Where
 from npystream.io._remote import Remote
 from npystream.io._remote_listing import where_of
-from npystream.io._siblings import check_name, siblings
+from npystream.io._siblings import Name, check_name, siblings
 
 PathArgument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 WhereArgument = PathArgument | Iterable[PathArgument] | FileList | Remote | Iterable[Remote]
-Name = str | Callable[[str], PathArgument]
 
 
 class _Shelf:

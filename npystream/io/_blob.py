@@ -159,7 +159,7 @@ def open_remote(remote: Remote) -> MemoryBlob | FileBlob:
     if (got := int(outcome.got[0])) < 0:
         raise access.failure(0, got)
     if got == outcome.stamps[0, 0]:
-        return MemoryBlob([head[:got].data], remote.url)
+        return MemoryBlob([head[:got].data], remote._url)
     return FileBlob(access, outcome.stamps[0])
 
 

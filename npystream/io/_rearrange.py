@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream.dtypes._byte_order import native as native
 from npystream.dtypes._byte_order import needs_swap
 from npystream.io import _table
 

@@ -64,13 +64,13 @@ class Remote:
         return remote
 
     @property
-    def url(self) -> str:
+    def _url(self) -> str:
         """The address, without its login and query."""
         return f"{self._site.origin}/{self._path}"
 
     def __repr__(self) -> str:
         options = "".join(f", {name}=..." for name in self._site.options)
-        return f"Remote({self.url!r}{options})"
+        return f"Remote({self._url!r}{options})"
 
 
 def _is_host(host: str) -> bool:

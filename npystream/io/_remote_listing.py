@@ -40,7 +40,7 @@ class RemoteListing(Listing):
         """List one object for each of ``remotes``. No request is made."""
         sites: dict[Site, int] = {}
         which = [sites.setdefault(remote._site, len(sites)) for remote in remotes]
-        return _listing(_pack(r.url for r in remotes), tuple(sites), np.array(which, np.int32))
+        return _listing(_pack(r._url for r in remotes), tuple(sites), np.array(which, np.int32))
 
     @property
     def key(self) -> Hashable:
@@ -86,9 +86,9 @@ def where_of(where: object, pattern: str | None, *, default_pattern: str) -> Whe
             check_pattern(pattern)
         if not where._site.web:
             return _Search(where, pattern, default_pattern)
-        if pattern is not None or where.url.endswith("/") or "*" in where._path:
+        if pattern is not None or where._url.endswith("/") or "*" in where._path:
             raise ValueError(
-                f"{where.url}: a web server cannot be searched; give a sequence with a Remote "
+                f"{where._url}: a web server cannot be searched; give a sequence with a Remote "
                 "for each file"
             )
         return _Objects((where,))
@@ -103,7 +103,7 @@ def where_of(where: object, pattern: str | None, *, default_pattern: str) -> Whe
                     "path and takes no pattern"
                 )
             unordered = isinstance(items, Set) and not isinstance(items, type({}.keys()))
-            return _Objects(tuple(sorted(items, key=lambda r: r.url) if unordered else items))
+            return _Objects(tuple(sorted(items, key=lambda r: r._url) if unordered else items))
         where = items or where
     return Where.of(where, pattern, default_pattern=default_pattern)
 
@@ -134,7 +134,7 @@ class _Search(Where):
 
 
 def _find(remote: Remote, pattern: str | None, default_pattern: str) -> list[str]:
-    site, path, url = remote._site, remote._path, remote.url
+    site, path, url = remote._site, remote._path, remote._url
     *folders, name = (pattern or default_pattern).split("/")
     steps = [None, *(None if part == "**" else matcher(part) for part in folders)]
     found = _scan(site, path.removesuffix("/"), [*steps, matcher(name, fold=True)])
@@ -167,9 +167,9 @@ def _by_glob(remote: Remote) -> list[str]:
     steps = [None if p == "**" else matcher(p, hidden=p.startswith(".")) for p in parts[plain:]]
     found = _scan(remote._site, "/".join(parts[:plain]), steps)
     if isinstance(found, Fault):
-        raise found.error(remote.url)
+        raise found.error(remote._url)
     if not found[0]:
-        raise FileNotFoundError(errno.ENOENT, "No object matches this glob; check it", remote.url)
+        raise FileNotFoundError(errno.ENOENT, "No object matches this glob; check it", remote._url)
     return found[0]
 
 

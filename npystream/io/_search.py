@@ -208,4 +208,6 @@ def _advice(path: str, cwd: str) -> str:
 
 
 def _missing(message: str, path: str) -> FileNotFoundError:
+    if URL.match(path):  # its login and query may be credentials
+        path = re.sub(r"(?<=://)[^/]*@|\?.*", "", path)
     return FileNotFoundError(errno.ENOENT, message, path)
