@@ -365,3 +365,26 @@ def test_the_commands_take_a_url(server, command, key, count):
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)[key] == count
+
+
+@pytest.mark.parametrize(
+    "rest", ["h/dir%2Fa.npy", "h/a%FF.npy", f"me:/{SECRET}@h/a.npy", f"to/{SECRET}@h/a.npy"]
+)
+def test_a_web_address_that_would_be_misread_is_refused_unquoted(rest):
+    with pytest.raises(ValueError, match="in its path") as caught:
+        ns.Remote(f"https://{rest}")
+    assert SECRET not in str(caught.value)
+
+
+def test_options_are_fixed_when_a_remote_is_made():
+    options, remotes = {"default_headers": {}}, []
+    for token in "AB":
+        options["default_headers"]["token"] = token
+        remotes.append(ns.Remote("http://127.0.0.1/a.npy", client_options=options))
+    sent = [remote._site.options["client_options"]["default_headers"] for remote in remotes]
+    assert sent == [{"token": "A"}, {"token": "B"}]
+
+
+def test_a_negative_retry_count_is_refused():
+    with pytest.raises(ValueError, match="max_retries"):
+        ns.Remote("http://127.0.0.1/a.npy", retry_config={"max_retries": -1})

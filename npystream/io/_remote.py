@@ -2,7 +2,7 @@
 
 import re
 from typing import Any, final
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from npystream.io._remote_site import Site
 
@@ -45,9 +45,16 @@ class Remote:
         if scheme in _WEB:
             login, _, host = host.rpartition("@")
             rest, _, query = rest.partition("#")[0].partition("?")
-            if not _is_host(host):
+            # A / in a login would leave the rest of the secret in the path, which is shown.
+            if not _is_host(host) or host.endswith(":") or ("@" in rest and not login):
                 raise ValueError(
-                    "url has a malformed host or port; percent-encode any / ? or # in a password"
+                    "url has a malformed host or port, or an @ in its path; percent-encode any "
+                    "/ ? or # in a password, and write an @ in the path as %40"
+                )
+            if "%2f" in rest.lower() or "\ufffd" in unquote(rest):
+                raise ValueError(
+                    "url has %2F, or an escape that is not UTF-8, in its path, which the client "
+                    "would turn into another address; use the object's s3://, gs:// or az:// url"
                 )
         elif ":" in host or _QUERY.search(rest) or ("@" in host and scheme[0] != "a"):
             raise ValueError(

@@ -57,7 +57,8 @@ class Site:
     """Where objects are, and how to be let in. Equal sites share a client and its connections."""
 
     def __init__(self, origin: str, login: str, query: str, options: dict[str, Any]) -> None:
-        self.origin, self.options = origin, options
+        self.origin, self.options = origin, _copied(options)
+        options = self.options
         self.web = origin.startswith("http")
         self._login, self._query = login, query
         for name in ("client_options", "retry_config", "config"):
@@ -74,6 +75,8 @@ class Site:
         self._retry["backoff"] = {**_BACKOFF, **given.get("backoff", {})}
         if self._retry.keys() - {*_RETRY, "backoff"}:
             raise ValueError("retry_config takes only max_retries, retry_timeout and backoff")
+        if type(retries := self._retry["max_retries"]) is not int or retries < 0:
+            raise ValueError(f"max_retries must be an integer of at least 0, not {retries!r}")
 
     def _identity(self) -> tuple[object, ...]:
         options = [(k, id(v) if callable(v) else repr(v)) for k, v in self.options.items()]
@@ -147,6 +150,11 @@ class Site:
             client["default_headers"] = {"authorization": f"Basic {token}", **headers}
         url = f"{self.origin}/?{self._query}" if self._query else self.origin
         return stores.HTTPStore(url, client_options=client, **options)
+
+
+def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy nested dicts, or a caller that reuses one would change an earlier site's secrets."""
+    return {k: _copied(v) if isinstance(v, Mapping) else v for k, v in options.items()}
 
 
 @functools.lru_cache(128)
