@@ -17,7 +17,7 @@ import npystream.adapters
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 # Their examples need a launcher, a server or a heavy partner, so only their calls are checked.
-NOT_RUN = {"docs/distributed.md", "docs/pytorch.md", "docs/ray.md", "docs/remote.md"}
+NOT_RUN = {"docs/distributed.md", "docs/ray.md", "docs/remote.md"}
 ADAPTERS = Path(npystream.adapters.__file__).parent
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SIGNAL = np.arange(1024, dtype=np.complex64)

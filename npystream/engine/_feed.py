@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import monotonic
-from typing import Any, NamedTuple, SupportsFloat, final
+from typing import Any, NamedTuple, Never, SupportsFloat, final
 
 from npystream.dtypes._cast import target_for
 from npystream.dtypes._enums import storage_of
@@ -128,6 +128,12 @@ class Feed:
             turn.fail(_closed())
         if nudge := self._nudge:
             nudge()
+
+    def __reduce__(self) -> Never:
+        raise TypeError(
+            "a feed, or a reader of one, cannot be pickled, since its items and those who put them "
+            "stay in this process; make a Feed in the process that reads it"
+        )
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,10 +1,9 @@
 """The reader: sources, an order and an engine."""
 
-import copyreg
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, Generic, Literal, Never, Self, TypedDict, TypeVar, Unpack, final, overload
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, final, overload
 
 from numpy.typing import NDArray
 
@@ -149,7 +148,7 @@ class Reader(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._feed is not None:
-            _refuse_pickling(self._feed)
+            self._feed.__reduce__()  # raises, before the state can be blamed
         self._opener.check_unstarted()
         return self.__dict__
 
@@ -315,13 +314,3 @@ class Reader(Generic[T]):
         if self._feed is not None:  # or its producers would wait for room for ever
             self._feed.close()
         return lanes
-
-
-def _refuse_pickling(feed: Feed) -> Never:
-    raise TypeError(
-        "a feed, or a reader of one, cannot be pickled, since its items and those who put them "
-        "stay in this process; make a Feed in the process that reads it"
-    )
-
-
-copyreg.pickle(Feed, _refuse_pickling)
