@@ -388,3 +388,33 @@ def test_options_are_fixed_when_a_remote_is_made():
 def test_a_negative_retry_count_is_refused():
     with pytest.raises(ValueError, match="max_retries"):
         ns.Remote("http://127.0.0.1/a.npy", retry_config={"max_retries": -1})
+
+
+EXIT_UNDER_A_CLIENT_THREAD = """
+import asyncio, sys, threading, time
+import npystream as ns
+
+hand_over, lingered = asyncio.BaseEventLoop.call_soon_threadsafe, []
+
+def linger(*args, **options):
+    foreign = threading.get_ident() not in {thread.ident for thread in threading.enumerate()}
+    handle = hand_over(*args, **options)
+    if foreign:
+        lingered.append(True)
+        until = time.monotonic() + 0.5
+        while time.monotonic() < until:
+            time.sleep(0.0005)
+    return handle
+
+asyncio.BaseEventLoop.call_soon_threadsafe = linger
+try:
+    next(iter(ns.Reader(ns.Remote(sys.argv[1]), device="cpu")))
+except FileNotFoundError:
+    print(any(lingered))
+"""
+
+
+def test_exit_waits_for_a_client_thread_that_is_still_inside_python(server):
+    command = [sys.executable, "-c", EXIT_UNDER_A_CLIENT_THREAD, f"{server.url}/missing.npy"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

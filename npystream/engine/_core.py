@@ -19,6 +19,7 @@ from npystream.engine._scheduler import GRACE, Scheduler
 from npystream.engine._waiting import Promise
 from npystream.errors import ClosedError, DeviceError
 from npystream.io._kvikio import gds_is_evident, load_kvikio
+from npystream.io._remote_site import let_clients_finish
 from npystream.memory._devices import DeviceChoice
 from npystream.memory._staging import StagingTransport
 from npystream.memory._transport import HostTransport, PinnedTransport, Transport
@@ -208,6 +209,7 @@ def _close_all() -> None:
     deadline = time.monotonic() + 2 * GRACE
     for ending in filter(None, endings):
         ending.join(max(deadline - time.monotonic(), 0))
+    let_clients_finish(time.monotonic() + GRACE)
 
 
 def _disown_all() -> None:

@@ -12,6 +12,8 @@ import importlib
 import os
 import random
 import re
+import sys
+import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
@@ -33,6 +35,7 @@ _BACKOFF = {
 _STATUS = re.compile(r"status code: (\d{3})")
 _NETWORK = "check the endpoint and the network, or allow more with retry_config="
 
+_CALM_LOOKS = 5
 _first_process: list[int] = []
 
 
@@ -150,6 +153,19 @@ class Site:
             client["default_headers"] = {"authorization": f"Basic {token}", **headers}
         url = f"{self.origin}/?{self._query}" if self._query else self.origin
         return stores.HTTPStore(url, client_options=client, **options)
+
+
+def let_clients_finish(deadline: float) -> None:
+    """At exit, wait for obstore's threads to leave Python, until ``deadline`` at the latest.
+
+    One that has just handed over a result is still inside the interpreter. If it wants the GIL
+    back once shutdown has begun, Python ends it in a way that aborts the whole process.
+    """
+    calm = 0
+    while _first_process == [os.getpid()] and calm < _CALM_LOOKS and time.monotonic() < deadline:
+        time.sleep(0.01)
+        ours = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
+        calm = 0 if sys._current_frames().keys() - ours else calm + 1
 
 
 def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
