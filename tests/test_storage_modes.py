@@ -206,7 +206,7 @@ def test_cold_files_are_read_within_the_descriptors_left(disk, spare, threads):
 @pytest.mark.parametrize("threads", [None, 2])
 def test_an_engine_left_to_choose_hires_while_reads_block(tmp_path, monkeypatch, threads):
     paths = write_many(tmp_path, 2)
-    monkeypatch.setattr(_engine, "_cores", lambda: 2)
+    monkeypatch.setattr(_engine, "cores", lambda: 2)
     monkeypatch.setattr(_scheduler, "_TICK", 0.01)
     monkeypatch.setattr(_scheduler, "_BLOCKING_LASTS", 0.1)
     monkeypatch.setattr(_scheduler, "_STUCK", 60)

@@ -12,8 +12,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from npystream.cli._system import cores, drop_from_cache
+from npystream.cli._system import drop_from_cache
 from npystream.cli._workload import Workload
+from npystream.engine._engine import cores
 from npystream.io import _table
 from npystream.io._access import Ints
 from npystream.io._descriptors import open_file

@@ -24,12 +24,6 @@ def drop_from_cache(paths: Iterable[str]) -> None:
             os.close(descriptor)
 
 
-def cores() -> int:
-    """Count the cores that this process may use."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def storage_bytes() -> int:
     """Count the bytes that this process has had from storage rather than from the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512

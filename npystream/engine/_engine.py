@@ -59,7 +59,7 @@ class Engine:
             raise ValueError("direct bypasses the page cache and mmap reads from it; choose one")
         elastic = threads is None
         if threads is None:
-            threads = min(max(_cores(), 2), _MOST_THREADS)
+            threads = min(max(cores(), 2), _MOST_THREADS)
         settings = Settings(
             device=DeviceChoice.parse(device),
             threads=whole_number("threads", threads, minimum=1),
@@ -180,7 +180,8 @@ def device_argument(choice: DeviceChoice) -> str:
     return f"cuda:{choice.index}" if choice.kind == "cuda" and choice.explicit else choice.kind
 
 
-def _cores() -> int:
+def cores() -> int:
+    """Count the cores that this process may use."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
