@@ -19,6 +19,21 @@ def read_rows(
     /,
 ) -> tuple[int, int, int]: ...
 def run_plan(*parts: object) -> tuple[bytes, int, int]: ...
+def decode_chunks(
+    functions: NDArray[np.int64],
+    steps: NDArray[np.int64],
+    nbytes: int,
+    room: int,
+    encoded: NDArray[np.uint8],
+    chunks: NDArray[np.int64],
+    kept: tuple[NDArray[np.uint8], ...],
+    copies: NDArray[np.int64],
+    strides: NDArray[np.int64],
+    item_size: int,
+    out: NDArray[np.uint8],
+    faults: NDArray[np.int64],
+    /,
+) -> None: ...
 def new_permutation(length: int, side: int, keys: Sequence[int], /) -> object: ...
 def order_indices(order: tuple[int, int, int, int, object], out: NDArray[np.int64], /) -> None: ...
 def permute(permutation: object, values: NDArray[np.int64], turn: int = 0, /) -> None: ...

@@ -1,4 +1,4 @@
-/* What the two files of module glue share. */
+/* What the files of module glue share. */
 #ifndef NPYSTREAM_GLUE_H
 #define NPYSTREAM_GLUE_H
 
@@ -14,6 +14,6 @@
 int ns_get_integers(PyObject *object, Py_buffer *view, const char *name, int size, int columns,
                     int flags);
 
-extern PyMethodDef ns_plan_methods[];
+extern PyMethodDef ns_plan_methods[], ns_decode_methods[];
 
 #endif

@@ -334,17 +334,19 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static int add_plan_methods(PyObject *module)
+static int add_methods(PyObject *module)
 {
-    return PyModule_AddFunctions(module, ns_plan_methods);
+    if (PyModule_AddFunctions(module, ns_plan_methods) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, ns_decode_methods);
 }
 
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_plan_methods}, {0, NULL}};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_methods}, {0, NULL}};
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "npystream.io.native._extension",
-    .m_doc = "The loops that run without the GIL: reads, swaps, strided copies and checksums.",
+    .m_doc = "The loops that run without the GIL: reads, decoding, copies and checksums.",
     .m_methods = methods,
     .m_slots = slots,
 };
