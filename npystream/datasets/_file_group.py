@@ -24,7 +24,8 @@ from npystream.io.reading._batch_layout import (
     piece_length,
     subdivide,
 )
-from npystream.io.reading._chunks import file_range, is_encoded, proof_of
+from npystream.io.reading._chunk_read import working_bytes
+from npystream.io.reading._chunks import file_range, is_chunked, is_encoded, proof_of
 from npystream.io.reading._finish import Part, part_for
 from npystream.io.reading._native_plan import SAMPLE_BYTES, Proof
 from npystream.io.reading._read_plan import ReadPlan
@@ -102,7 +103,10 @@ class FileGroup(ColumnGroup):
                 readers if planned_rows or (len(readers) == 1 and not self._rows) else []
             )
         self.most_samples, self._least_piece = self._limits.most_files, PIECE_BYTES
-        self._decodes = not self._rows and any(is_encoded(c.example) for c in columns.values())
+        chunked = [c.example for c in columns.values() if is_chunked(c.example)]
+        self._chunk_bytes = max((working_bytes(each, self._limits) for each in chunked), default=0)
+        encoded = not self._rows and any(is_encoded(c.example) for c in columns.values())
+        self._decodes = encoded or bool(chunked)
         if self._rows:
             self.most_samples = PLANNED_ROWS if self._readers else PIECE_ROWS
             # Rows come at the speed of memory, or need a new table for every piece.
@@ -114,6 +118,7 @@ class FileGroup(ColumnGroup):
         in_part = self._rows or any(
             not c.typical.covers(c.example.nbytes) for c in columns.values()
         )
+        in_part = in_part and len(chunked) < len(columns)
         maps = in_part and self._listing.local and ways.mmap is not False and not ways.direct
         self._mappings = new_mappings(len(self._listing)) if maps else None
 
@@ -126,7 +131,9 @@ class FileGroup(ColumnGroup):
 
     def reply_bytes(self, samples: int) -> int:
         fetched = max(self.sample_bytes, self.scratch_bytes)  # a section is longer than its items
-        return self._limits.reply_bytes(samples * self._ranges, samples * fetched)
+        return (
+            self._limits.reply_bytes(samples * self._ranges, samples * fetched) + self._chunk_bytes
+        )
 
     def release(self) -> None:
         self._mappings = None
@@ -145,8 +152,8 @@ class FileGroup(ColumnGroup):
     def divide(self, request: Request, piece: Piece, piece_bytes: int) -> list[Piece]:
         if self._divides:
             for group in request.located[piece.ranges[0][0]].between(piece.first, piece.last):
-                if group.divisible:
-                    return subdivide(piece, group.read.dtype.itemsize, piece_bytes)
+                if unit := group.unit:
+                    return subdivide(piece, unit, piece_bytes)
         return [piece]
 
     def write(self, task: Task, outputs: list[Bytes]) -> int:

@@ -68,6 +68,11 @@ def _source(item: Any) -> Source:
             "a list of sources is not a source; join them with concat() or mix(), or pair them in "
             "one dict or tuple"
         )
+    if type(item).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(item, "chunks"):
+        raise TypeError(
+            f"an open {type(item).__name__} of h5py or zarr is not a source; give its file or "
+            "folder, as in Rows(path, member=name), which is read in place and faster"
+        )
     if (spec := of_values(item) if isinstance(item, np.ndarray) else in_memory(item)) is None:
         return Files(item)
     mapped = memmap_under(spec.array) is not None

@@ -135,7 +135,7 @@ class RowIndex:
         count = len(range(0, len(rows) - (window or 1) + 1, stride))
         scattered = is_encoded(stored) or (stored.fortran and self._listing.has_paths)
         kind = Kind(
-            SampleLayout(whole.dtype, tuple(shape), tuple(strides)),
+            SampleLayout(whole.dtype, tuple(shape), tuple(strides), whole.chunked),
             step * (stride if count > 1 else 1),
             stored if scattered or not is_strided(stored) else None,
             scattered,

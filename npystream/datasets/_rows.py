@@ -19,6 +19,7 @@ from npystream.io.reading._finish import groups_of
 from npystream.io.reading._headers import Headers, Probe
 from npystream.io.reading._native_plan import Rows
 from npystream.io.reading._request import Group, Notes, Request
+from npystream.io.reading._shared_chunks import Bands
 from npystream.io.storage._store import StoredFile
 from npystream.io.storage._stores import Opened
 
@@ -47,6 +48,7 @@ class RowsColumn(StoredColumn):
             cutting = Cutting(spec.rows, spec.window, spec.stride, axis)
             spec.known.index = RowIndex(self.listing, cutting, context.threads, self._probe_some)
         self._index: RowIndex = spec.known.index
+        self._window = spec.window
         self.row_counts, self.findings = self._index.counts, self._index.findings
 
     def __len__(self) -> int:
@@ -94,12 +96,25 @@ class RowsColumn(StoredColumn):
 
     def cache_needs(self) -> dict[Hashable, list[Need]]:
         index = self._index
-        needs = [
-            Need(kind.stored, len(files), self.listing.path(files[0]))
-            for files in groups_of(index.kind)
-            if (kind := index.kinds[index.kind[files[0]]]).scattered and kind.stored
-        ]
-        return {(self.listing.key, self._selection.member, needs[0].stored): needs} if needs else {}
+        needs, key = list[Need](), None
+        for files in groups_of(index.kind):
+            layout, hop, stored, scattered = index.kinds[index.kind[files[0]]]
+            path = self.listing.path(files[0])
+            if stored and scattered:
+                needs.append(Need(stored, len(files), path))
+            elif stored and layout.chunked and (counts := index.counts[files]).max() > 1:
+                axis, window = int(isinstance(self._selection.member, tuple)), self._window
+                span = (window - 1) * layout.strides[axis] if window else 0
+                same = not self.draws and len(index.kinds) == 1
+                read, key = self.typical if same else None, id(self)
+                if bands := Bands.of(stored, len(counts), path, (hop, span), read):
+                    needs.append(Need(stored, len(files), path, bands))
+        # Columns share a whole array, but each has chunks of its own.
+        return (
+            {(self.listing.key, self._selection.member, needs[0].stored, key): needs}
+            if needs
+            else {}
+        )
 
     def row_ranges(self) -> RowRanges | None:
         index = self._index
@@ -120,7 +135,7 @@ class RowsColumn(StoredColumn):
             layout, hop, _, scattered = index.kinds[number]
             starts = index.origins[these] + within[some] * hop
             stored, stamps = index.examples[number], index.stamps.take(these, axis=0)
-            alike = Alike(layout, stored, positions[some], these, starts, stamps)
+            alike = Alike(layout, stored, positions[some], these, starts, stamps, hop)
             groups += self._groups(request, alike, cached=scattered and request.cache.takes(stored))
         return groups
 

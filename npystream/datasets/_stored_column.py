@@ -22,6 +22,8 @@ from npystream.dtypes._byte_order import native
 from npystream.errors import Error
 from npystream.io.formats._format import Stacked, StoredArray
 from npystream.io.reading._boxes import Draws, RandomCrop, boxes_of, draws_for
+from npystream.io.reading._chunk_ends import ends_of
+from npystream.io.reading._chunks import is_chunked
 from npystream.io.reading._headers import Headers, Probe
 from npystream.io.reading._item_read import OneSample
 from npystream.io.reading._native_plan import Rows
@@ -56,6 +58,7 @@ class Alike(NamedTuple):
     files: Ints
     starts: Ints
     stamps: Ints
+    hop: int = 0
 
 
 class RowRanges(NamedTuple):
@@ -184,7 +187,11 @@ class StoredColumn(Column):
                 if found.errors:
                     raise found.errors[0]
                 stored = found.kinds[0]
-            if (values := stored.digest) is None:
+            if is_chunked(stored):
+                values = ends_of(self.listing, file, stored, _SAMPLED_BYTES)
+            elif stored.digest is not None:
+                values = stored.digest
+            else:
                 start, nbytes = stored.storage.offset, stored.nbytes
                 if isinstance(stored.storage, Stacked):
                     nbytes //= stored.shape[0]
@@ -280,12 +287,12 @@ class StoredColumn(Column):
 
     def _groups(self, request: Request, alike: Alike, *, cached: bool = False) -> list[Group]:
         """Work out the reads for samples that have one layout."""
-        layout, stored, positions, files, starts, stamps = alike
+        layout, stored, positions, files, starts, stamps, hop = alike
         unchanged = partial(self._unchanged, stored)
 
         def group(read: SampleRead, which: Ints | slice, shifts: Ints | int) -> Group:
             where = (positions[which], files[which], starts[which] + shifts, stamps[which])
-            return Group(read, stored, *where, cached, self.row_counts is not None, unchanged)
+            return Group(read, stored, *where, cached, self.row_counts is not None, unchanged, hop)
 
         def refusal(error: Error, file: int) -> BaseException:
             return self._refusal(error, Held(self.listing.path(file), stored))

@@ -37,10 +37,10 @@ class ProcessDoubts:
         self.epoch_chosen = False
         self.seed_from_generator = False
 
-    def report(self, columns: Sequence[Column]) -> None:
-        """Warn as a pass begins, on the caller's thread."""
+    def report(self, columns: Sequence[Column], planned: str | None) -> None:
+        """Warn as a pass begins, on the caller's thread. ``planned`` is the planner's doubt."""
         ranks = self._sampling.ranks
-        for message in self._messages(columns, ranks):
+        for message in filter(None, [planned, *self._messages(columns, ranks)]):
             if message not in self._reported:
                 warn(message, DataWarning)
                 self._reported.add(message)

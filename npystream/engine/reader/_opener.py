@@ -169,6 +169,7 @@ class Opener:
             engine._core.settings,
             batch_size=sampling.batch_size,
             in_order=sampling.in_order,
+            shuffle=sampling.shuffle,
             masks=self._masks,
             prefetch=self.prefetch,
             on_gpu=device != "cpu" and not self._transforms,

@@ -12,6 +12,7 @@ from npystream._memo import Memo
 from npystream.datasets._batcher import Batcher
 from npystream.datasets._dataset import Dataset
 from npystream.datasets._naming import named_by_path
+from npystream.datasets.order._blocks import Blocks
 from npystream.engine.scheduling._budget import Cost
 from npystream.engine.scheduling._core import Settings
 from npystream.io.reading._batch_layout import (
@@ -44,6 +45,7 @@ class Planner(Batcher):
         *,
         batch_size: int,
         in_order: bool,
+        shuffle: bool | Blocks,
         masks: bool,
         on_gpu: bool,
         prefetch: int | None,
@@ -57,7 +59,11 @@ class Planner(Batcher):
         self.ragged = any(column.schema.shaping.ragged != "error" for column in columns)
         needs = {key: some for column in columns for key, some in column.cache_needs().items()}
         in_order = in_order and all(column.ascending for column in columns)
-        self.cache = ChunkCache(needs.values(), room=settings.host_memory // 2, in_order=in_order)
+        blocks = (shuffle.size, shuffle.window) if isinstance(shuffle, Blocks) else None
+        room = settings.host_memory // 2
+        self.cache = ChunkCache(needs.values(), room=room, in_order=in_order, blocks=blocks)
+        self.doubt = self.cache.shared.doubt(shuffled=shuffle is True)
+        """A warning, if chunks would be decoded many times over."""
         self.slabs, self.slot = [0] * len(columns), 0
         """Sizes that each column's blocks so far fit in, and one for the outputs of a piece."""
         self._on_gpu = on_gpu

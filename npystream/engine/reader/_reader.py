@@ -310,7 +310,7 @@ class Reader(Generic[T]):
         self._opener.report_doubts()
         current: Pass
         if opened.planner is not None:
-            self._doubts.report(opened.planner.columns)
+            self._doubts.report(opened.planner.columns, opened.planner.doubt)
             current = EpochPass(
                 core,
                 opened.planner,

@@ -67,7 +67,8 @@ class Settings:
     def ways(self) -> Ways:
         """Return the ways to read, of which none has been taken yet."""
         replies = min(max(self.host_memory // 8, _LEAST_REPLY), Ways.reply_bytes)
-        return Ways(self.direct, self.mmap, self.transport == "kvikio", replies)
+        kvikio = self.transport == "kvikio"
+        return Ways(self.direct, self.mmap, kvikio, replies, self.host_memory // 2)
 
 
 class Core:

@@ -109,7 +109,9 @@ def open_all(
 ) -> dict[str, Callable[[], ItemRead]]:
     """Like :func:`open_one`, for several arrays. Each result is for a worker to call."""
     opened, contents = _open(core, content, options, shared=True)
-    file, unnamed = opened.file, None in contents.members
+    file = opened.file
+    # Listing a store's arrays is slow, and a web server cannot.
+    unnamed = (members is None or UNNAMED in members) and None in contents.members
     if members is None:
         members = [UNNAMED if name is None else name for name in contents.members]
     arrays = {
@@ -134,9 +136,10 @@ def _open(
             raise TypeError("an array has no format; pass its bytes, or leave format out")
         memory, stored = as_stored(content)
         return memory, SingleArray(stored)
+    parser = Parser(core.settings.max_header, options.format, isinstance(content, Uploaded))
     opened = (
         content.opened
         if isinstance(content, Uploaded)
         else open_file(content, core.load_ways, shared=shared)
     )
-    return opened, Parser(core.settings.max_header, options.format).open(opened.file)
+    return opened, parser.open(opened.file)

@@ -74,7 +74,7 @@ class Upload:
         self._core, self._item, self._options, self._whole = core, item, options, whole
         name = getattr(item, "filename", None) or getattr(item, "name", None)
         self._path = os.fsdecode(name) if isinstance(name, str | os.PathLike) else None
-        self._parser = Parser(core.settings.max_header, options.format)
+        self._parser = Parser(core.settings.max_header, options.format, uploads=True)
         self._spilled = SpillStore(self._path)
         self._chunks: list[memoryview] = []
         self._tail = bytearray()

@@ -6,12 +6,13 @@ registry adds it.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from npystream._typing import Bytes, Ints, Shape
 from npystream.errors import FormatError, LimitError, MismatchError
+from npystream.io.formats._chunked import Chunked, Failure, Joined
 
 MAX_DIMS = 63
 """NumPy's 64, less the batch axis."""
@@ -32,6 +33,34 @@ class File(Protocol):
     size: int
 
     def read(self, offset: int, length: int) -> bytes: ...
+
+
+class ListedFile(File, Protocol):
+    """A file that the caller named, and that did not come as bytes or a stream."""
+
+    @property
+    def location(self) -> bytes | None:
+        """Its absolute path, if it is local."""
+
+    @property
+    def version(self) -> bytes | None:
+        """What differs once it has been changed, if that is known."""
+
+
+@runtime_checkable
+class Folder(File, Protocol):
+    """A folder or prefix that counts as one file. It has no bytes of its own."""
+
+    def read_parts(
+        self, names: Sequence[str], offset: int, length: int
+    ) -> Sequence[tuple[bytes, Ints] | Failure | None]:
+        """Return at most ``length`` bytes and the stamp of each file; ``None`` if it is absent.
+
+        A negative ``offset`` is from the file's end. A stamp begins with the file's size.
+        """
+
+    def subfolders(self, prefix: str) -> list[str] | None:
+        """Name the folders in this one, or in one below; ``None`` if they cannot be listed."""
 
 
 class Signature(NamedTuple):
@@ -81,7 +110,7 @@ class Stacked(NamedTuple):
 
 
 class Decoder(Protocol):
-    """One chunk on its way through its codec, in bounded memory. Both methods may raise."""
+    """One stream on its way through its codec, in bounded memory. Both methods may raise."""
 
     def gather(self, offsets: Ints, length: int, out: Bytes) -> None:
         """Copy equally long decoded ranges back to back into ``out``. Going back is slow."""
@@ -90,20 +119,20 @@ class Decoder(Protocol):
         """Decode the rest, and check the whole. What was gathered is unproven until then."""
 
 
-class Codec(Protocol):
-    """How a chunk is encoded. Decoding releases the GIL."""
+class StreamCodec(Protocol):
+    """How a whole array is encoded. Decoding releases the GIL."""
 
     def decoder(self, file: File, offset: int, length: int) -> Decoder: ...
 
 
-class Chunked(NamedTuple):
-    """Items that have to be decoded. The array is one chunk, ``length`` bytes at ``offset``."""
+class Encoded(NamedTuple):
+    """Items that have to be decoded. The array is one stream, ``length`` bytes at ``offset``."""
 
     offset: int
     strides: Shape
-    """Of the decoded chunk."""
+    """Of the decoded stream."""
     length: int
-    codec: Codec
+    codec: StreamCodec
 
 
 class StoredArray(NamedTuple):
@@ -112,7 +141,7 @@ class StoredArray(NamedTuple):
     format: str
     dtype: np.dtype[Any]
     shape: Shape
-    storage: Strided | Stacked | Chunked
+    storage: Strided | Stacked | Encoded | Chunked | Joined
     signature: Signature | None = None
     digest: bytes | None = None
     """What a checkpoint knows the values by, where they cannot be sampled cheaply."""
@@ -126,8 +155,8 @@ class StoredArray(NamedTuple):
 
     @property
     def stored_nbytes(self) -> int:
-        """The size of the data in the file."""
-        return self.storage.length if isinstance(self.storage, Chunked) else self.nbytes
+        """The size of the data in the file, unless it is in chunks."""
+        return self.storage.length if isinstance(self.storage, Encoded) else self.nbytes
 
     @property
     def fortran(self) -> bool:
@@ -149,7 +178,7 @@ class Contents(Protocol):
 
     @property
     def footprint(self) -> int:
-        """About how many bytes of memory this object takes."""
+        """About how many bytes of memory this object takes; 0 if it is not worth keeping."""
 
     def array(self, file: File, member: str | None) -> StoredArray:
         """Describe one array of the file that was opened; ``None`` stands for the only one."""

@@ -9,7 +9,7 @@ from npystream.io.formats import _npy, _zip
 from npystream.io.formats._deflate import DeflatedMember, inflate_start
 from npystream.io.formats._format import (
     Checksum,
-    Chunked,
+    Encoded,
     File,
     Read,
     Signature,
@@ -141,7 +141,7 @@ class Archive:
             head = inflate_start(read, start, length, offset, size)
         inner = _npy.parse_header(head[:offset], size).stored
         codec = DeflatedMember(entry.name.removesuffix(".npy"), offset, size, entry.crc)
-        storage = Chunked(start, inner.storage.strides, length, codec)
+        storage = Encoded(start, inner.storage.strides, length, codec)
         digest = entry.crc.to_bytes(4, "little")
         surplus = self._lead + size - offset - inner.nbytes
         return StoredArray(".npz", inner.dtype, inner.shape, storage, None, digest, surplus)

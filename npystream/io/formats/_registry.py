@@ -2,11 +2,19 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from npystream.errors import Error
-from npystream.io.formats import _npy, _npz, _safetensors
-from npystream.io.formats._format import Contents, File, Format, Member, StoredArray
+from npystream.errors import Error, MismatchError
+from npystream.io.formats import _hdf5, _npy, _npz, _safetensors, _zarr
+from npystream.io.formats._format import (
+    Contents,
+    File,
+    Folder,
+    Format,
+    ListedFile,
+    Member,
+    StoredArray,
+)
 from npystream.io.formats._npy import like_shapes as like_shapes
 from npystream.io.formats._raw import Raw as Raw
 from npystream.io.formats._raw import RawFormat
@@ -44,6 +52,8 @@ class Parser(NamedTuple):
 
     max_header: int
     given: Format | None = None
+    uploads: bool = False
+    """Whether the files came from strangers. If not, each is a ``ListedFile`` or a ``Folder``."""
 
     @property
     def calls_user(self) -> bool:
@@ -54,7 +64,13 @@ class Parser(NamedTuple):
         """Parse a file's header or directory. ``head`` is its first bytes, if they are at hand."""
         head = file.read(0, min(file.size, HEAD)) if head is None else head
         try:
-            return (self.given or _claimant(head, file)).open(file, head, self.max_header)
+            if not head and isinstance(file, Folder):
+                return self._open_folder(file)
+            if (claimant := self.given or _claimant(head)) is not None:
+                return claimant.open(file, head, self.max_header)
+            if not self.uploads and _hdf5.claims(file, head):
+                return _hdf5.Contents(cast(ListedFile, file))
+            raise not_an_array(head, size=file.size)
         except Error as error:
             error.path = file.path
             raise
@@ -62,10 +78,20 @@ class Parser(NamedTuple):
     def least_size(self, start: File, head: bytes) -> tuple[int, bool]:
         """See :meth:`Format.least_size`."""
         try:
-            return (self.given or _claimant(head, start)).least_size(start, head, self.max_header)
+            if (claimant := self.given or _claimant(head)) is None:
+                raise not_an_array(head, size=start.size)
+            return claimant.least_size(start, head, self.max_header)
         except Error as error:
             error.path = start.path
             raise
+
+    def _open_folder(self, folder: Folder) -> Contents:
+        if self.given is not None:
+            raise MismatchError(
+                "format= was given, but this is a Zarr store, which describes itself; leave "
+                "format out"
+            )
+        return _zarr.Store(folder, self.max_header)
 
 
 def find_array(contents: Contents, file: File, member: Member) -> StoredArray:
@@ -90,8 +116,8 @@ def checked_format(given: object) -> Format | None:
     return None
 
 
-def _claimant(head: bytes, file: File) -> Format:
+def _claimant(head: bytes) -> Format | None:
     for claims, candidate in _FORMATS:
         if claims(head):
             return candidate
-    raise not_an_array(head, size=file.size)
+    return None

@@ -4,10 +4,8 @@ Each entry of the JSON gives a tensor's type, its shape and its range of the dat
 reference library, the ranges must cover the data exactly, with no hole and no overlap.
 """
 
-import json
 import math
 import reprlib
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from npystream._memo import Memo
@@ -26,11 +24,10 @@ from npystream.io.formats._format import (
     quote_name,
     truncated,
 )
+from npystream.io.formats._json import parse_object
 
 _PREFIX = 8
 _LONGEST_MARK = 64 << 10
-_MOST_DEPTH = 128
-_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _EXPANSION = 6
 """A parsed header takes about this many times its bytes."""
 _TYPES: dict[str, tuple[int, str | None]] = {
@@ -122,15 +119,10 @@ def _read_header(file: File, head: bytes, max_header: int) -> _Header:
 
 
 def _parse(raw: bytes) -> _Header:
-    # json recurses in C, and crashes the process if the program has raised the recursion limit.
-    if _depth(raw[_PREFIX:]) > _MOST_DEPTH:
-        raise _damaged(f"its header is nested more than {_MOST_DEPTH} deep")
     try:
-        entries = json.loads(raw[_PREFIX:].decode())
+        entries = parse_object(raw[_PREFIX:])
     except ValueError as error:
-        raise _damaged(f"its header is not JSON ({str(error)[:100]})") from None
-    if not isinstance(entries, dict):
-        raise _damaged(f"its header is {reprlib.repr(entries)}, expected a JSON object")
+        raise _damaged(f"its header is {error}") from None
     entries.pop("__metadata__", None)
     tensors, end = {name: _tensor(name, entry) for name, entry in entries.items()}, 0
     for name in sorted(tensors, key=tensors.__getitem__):
@@ -141,12 +133,6 @@ def _parse(raw: bytes) -> _Header:
     size = len(raw) + end
     signature = Signature(((0, raw),), size, exact=True) if len(raw) <= _LONGEST_MARK else None
     return _Header(tensors, [*tensors], len(raw), size, signature, _EXPANSION * len(raw) + 1024)
-
-
-def _depth(text: bytes) -> int:
-    marks = text.replace(rb"\\", b"").replace(rb"\"", b"").translate(None, _NO_STRUCTURE)
-    brackets = b"".join(marks.split(b'"')[::2])
-    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
 
 
 def _tensor(name: str, entry: Any) -> _Tensor:

@@ -1,20 +1,24 @@
 """Several members of one file as one array, whose axis 0 counts them."""
 
+import math
+import operator
 import zlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from npystream._typing import Bytes, Ints
+from npystream._typing import Bytes, Ints, Shape
 from npystream.dtypes._byte_order import native
 from npystream.dtypes._names import describe
 from npystream.errors import FormatError, MismatchError
+from npystream.io.formats._chunked import Chunked, Chunks, Joined, bands_of
+from npystream.io.formats._codecs import Chain
 from npystream.io.formats._format import (
     MEMBER_STRIDE,
-    Chunked,
     Contents,
     Decoder,
+    Encoded,
     File,
     Signature,
     Stacked,
@@ -41,6 +45,9 @@ def stack(contents: Contents, file: File, members: Sequence[str]) -> StoredArray
     check_dimensions(len(shape := (len(arrays), *first.shape)))
     strides = dense_strides(shape, first.dtype.itemsize)
     surplus = max(array.surplus for array in arrays)
+    if any(isinstance(array.storage, Chunked) for array in arrays):
+        parts = [_as_chunked(*pair, first.dtype) for pair in zip(members, arrays, strict=True)]
+        return StoredArray(first.format, first.dtype, shape, Joined(strides, tuple(parts)))
     plain = [a.storage for a in arrays if isinstance(a.storage, Strided) and _is_like(a, first)]
     if len(plain) == len(arrays):
         storage = Stacked(plain[0].offset, (MEMBER_STRIDE, *strides[1:]), tuple(plain))
@@ -49,9 +56,49 @@ def stack(contents: Contents, file: File, members: Sequence[str]) -> StoredArray
         )
     start = min(array.storage.offset for array in arrays)
     stop = max(array.storage.offset + array.stored_nbytes for array in arrays)
-    encoded = Chunked(start, strides, stop - start, _Members(tuple(arrays)))
+    encoded = Encoded(start, strides, stop - start, _Members(tuple(arrays)))
     digest = b"".join(array.digest or b"" for array in arrays)
     return StoredArray(first.format, first.dtype, shape, encoded, None, digest, surplus)
+
+
+def _as_chunked(member: str, array: StoredArray, dtype: np.dtype[Any]) -> StoredArray:
+    """Describe a member as chunks of the stack's type."""
+    if isinstance(storage := array.storage, Strided):
+        shape = bands_of(array.shape, dtype.itemsize)
+        size, inner = math.prod(shape) * dtype.itemsize, dense_strides(shape, dtype.itemsize)
+        steps = tuple(map(operator.mul, shape, storage.strides))
+        finder = _Ranges(storage.offset, steps, size, storage.offset + array.nbytes)
+        chain = Chain((), size, size)
+        storage = Chunked(storage.strides, member, shape, inner, chain, b"", finder, None, ())
+    assert isinstance(storage, Chunked)
+    storage = storage._replace(recast=None if array.dtype == dtype else array.dtype)
+    return StoredArray(array.format, dtype, array.shape, storage)
+
+
+class _Ranges(NamedTuple):
+    """Finds the chunks of a member in C order, which are ranges of it."""
+
+    offset: int
+    steps: Shape
+    size: int
+    end: int
+    in_folder: Literal[False] = False
+    way: None = None
+
+    def locate(self, file: File, coords: Ints) -> Chunks | None:
+        offsets = self._offsets(coords)
+        whole = offsets.max() + self.size <= self.end
+        return Chunks(offsets, np.full(len(offsets), self.size)) if whole else None
+
+    def read(self, file: File, coords: Ints) -> list[Bytes]:
+        """The last may be short."""
+        parts = (
+            file.read(at, min(self.size, self.end - at)) for at in self._offsets(coords).tolist()
+        )
+        return [np.frombuffer(bytearray(part.ljust(self.size)), np.uint8) for part in parts]
+
+    def _offsets(self, coords: Ints) -> Ints:
+        return coords @ np.array(self.steps, np.int64) + self.offset
 
 
 def _is_like(array: StoredArray, first: StoredArray) -> bool:
@@ -108,7 +155,7 @@ class _StackDecoder:
         if self._current is None or self._current[0] != member:
             self.finish()
             array, first = self._arrays[member], self._arrays[0]
-            if isinstance(storage := array.storage, Chunked) and _is_like(array, first):
+            if isinstance(storage := array.storage, Encoded) and _is_like(array, first):
                 decoder = storage.codec.decoder(self._file, storage.offset, storage.length)
             else:
                 items = np.ndarray(array.shape, array.dtype, self._whole(array), 0, storage.strides)
@@ -117,7 +164,7 @@ class _StackDecoder:
         return self._current[1].gather
 
     def _whole(self, array: StoredArray) -> Bytes | bytes:
-        if isinstance(storage := array.storage, Chunked):
+        if isinstance(storage := array.storage, Encoded):
             decoder = storage.codec.decoder(self._file, storage.offset, storage.length)
             decoder.gather(np.zeros(1, np.int64), self._size, out := np.empty(self._size, np.uint8))
             decoder.finish()

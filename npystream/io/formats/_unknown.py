@@ -62,12 +62,18 @@ _KINDS: dict[bytes, tuple[str, str]] = {
         "a Python pickle, which is never loaded",
         f"if you trust it, unpickle it yourself {_SAVE_ALL}",
     ),
-    rb"MATLAB \d": (
-        "a MATLAB file",
-        f"read it with scipy.io.loadmat (h5py for version 7.3) {_SAVE}",
+    rb"\x89HDF\r\n\x1a\n|MATLAB 7\.3": (
+        "an HDF5 file, which is never read from bytes, a stream or an archive",
+        "if you trust it, save it as a file of its own and give the path",
     ),
-    rb"\x89HDF\r\n\x1a\n": ("an HDF5 or netCDF-4 file", f"read it with h5py {_SAVE}"),
-    rb"CDF[\1\2\5]": ("a netCDF file", f"read it with netCDF4 or xarray {_SAVE}"),
+    rb"MATLAB \d": (
+        "a MATLAB file of before version 7.3",
+        f"save it with -v7.3, or read it with scipy.io.loadmat {_SAVE}",
+    ),
+    rb"CDF[\1\2\5]": (
+        "a classic netCDF file",
+        "convert it to netCDF-4 with `nccopy -k nc4 FILE NEW_FILE`",
+    ),
     rb"\x1f\x8b\x08": _compressed("gzip", "gunzip"),
     rb"BZh[1-9]": _compressed("bzip2", "bunzip2"),
     rb"\xfd7zXZ\0": _compressed("xz", "unxz"),
@@ -91,7 +97,7 @@ _KINDS: dict[bytes, tuple[str, str]] = {
 _ARCHIVES: dict[str, tuple[str, str]] = {
     r"[^/]+/data\.pkl": _TORCH,
     r"model\.weights\.h5": ("a Keras model", f"read it with keras.saving.load_model {_SAVE_ALL}"),
-    r"(?:.*/)?(?:\.zarray|zarr\.json)": ("a Zarr store", f"read it with zarr {_SAVE_ALL}"),
+    r"(?:.*/)?(?:\.zarray|zarr\.json)": ("a Zarr store", "extract it, and read the folder"),
     r"\[Content_Types\]\.xml": ("an Office document", f"read its table with pandas {_SAVE}"),
 }
 _SPARSE = {

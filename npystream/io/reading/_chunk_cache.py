@@ -18,6 +18,8 @@ from npystream._typing import Bytes
 from npystream.errors import Error, LimitError
 from npystream.io.formats._format import StoredArray
 from npystream.io.reading._chunks import is_encoded
+from npystream.io.reading._decoded_chunks import DecodedChunks
+from npystream.io.reading._shared_chunks import Bands, SharedChunks
 
 _MARGIN = 16 << 20
 
@@ -28,6 +30,8 @@ class Need(NamedTuple):
     stored: StoredArray
     files: int
     path: str
+    bands: Bands | None = None
+    """Set if the array is chunked, so that chunks are kept and not all of it."""
 
 
 @dataclass(eq=False)
@@ -42,13 +46,23 @@ class _Entry:
 class ChunkCache:
     """Holds at most ``limit`` bytes, and decodes each array once however many workers want it."""
 
-    def __init__(self, columns: Iterable[list[Need]], *, room: int, in_order: bool) -> None:
+    def __init__(
+        self,
+        columns: Iterable[list[Need]],
+        *,
+        room: int,
+        in_order: bool,
+        blocks: tuple[int, int] | None = None,
+    ) -> None:
         """Size the cache: for all the arrays, or if read in order for each column's largest.
+
+        ``blocks`` is the size and the window of a shuffle in blocks.
 
         Raises:
             LimitError: The encoded arrays do not fit in ``room``.
         """
-        everything = [needs for needs in columns if needs]
+        columns = list(columns)
+        everything = [some for needs in columns if (some := [n for n in needs if not n.bands])]
         encoded = [[need for need in needs if is_encoded(need.stored)] for needs in everything]
         self._takes_fortran = bool(everything) and _size(everything, in_order) <= room
         size = _size(everything if self._takes_fortran else encoded, in_order)
@@ -63,7 +77,12 @@ class ChunkCache:
                 path=largest.path,
             )
         # In order, workers on either side of a file's end need both files.
-        self.limit = min(2 * size + _MARGIN, room, _size(everything, False)) if size else 0
+        self._whole = min(2 * size + _MARGIN, room, _size(everything, False)) if size else 0
+        self.shared = SharedChunks(
+            [[n.bands for n in needs if n.bands] for needs in columns], room - self._whole
+        )
+        self.chunks = DecodedChunks(self.shared.size(in_order=in_order, blocks=blocks))
+        self.limit = self._whole + self.chunks.limit
         self._changed = threading.Condition(threading.Lock())
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._held = 0
@@ -106,10 +125,11 @@ class ChunkCache:
     def clear(self) -> None:
         """Let go of every array. This takes no lock, and is for when no more reads are wanted."""
         self._entries = OrderedDict()
+        self.chunks.clear()
 
     def _make_room(self, nbytes: int) -> bool:
         entries = self._entries
-        while entries and self._held + nbytes > self.limit:
+        while entries and self._held + nbytes > self._whole:
             key = next((key for key, entry in entries.items() if not entry.users), None)
             if key is None:
                 return False

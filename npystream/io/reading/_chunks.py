@@ -1,4 +1,4 @@
-"""How a sample's bytes are had without a shared table, from strided or chunked storage."""
+"""How a sample's bytes are had without a shared table, from strided or encoded storage."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from npystream._typing import Bytes, Ints
 from npystream.errors import FormatError
 from npystream.io.formats._checksum import crc32_rows
+from npystream.io.formats._chunked import Chunked, Joined
 from npystream.io.formats._format import (
     MEMBER_STRIDE,
     Checksum,
-    Chunked,
+    Encoded,
     Stacked,
     StoredArray,
     Strided,
@@ -22,12 +23,17 @@ from npystream.io.storage._store import StoredFile
 
 
 def is_encoded(stored: StoredArray) -> bool:
-    """Say whether an array's items have to be decoded, so that no table can read them."""
-    return isinstance(stored.storage, Chunked)
+    """Say whether an array's items are one encoded stream, so that no table can read them."""
+    return isinstance(stored.storage, Encoded)
+
+
+def is_chunked(stored: StoredArray) -> bool:
+    """Say whether an array's items lie in a grid of chunks, which no table can read either."""
+    return isinstance(stored.storage, Chunked | Joined)
 
 
 def origin(stored: StoredArray) -> int:
-    """Return the offset of the first item: in the file, or else in the stack or decoded chunk."""
+    """Return the offset of the first item: in the file, or else in the array as decoded."""
     return stored.storage.offset if isinstance(stored.storage, Strided) else 0
 
 
@@ -50,7 +56,7 @@ def checksums_for(stored: StoredArray, read: SampleRead) -> tuple[Checksum, ...]
     """Return the CRC of each equal part of what ``read`` reads. A region cannot be checked."""
     if isinstance(storage := stored.storage, Strided):
         return (storage.checksum,) if storage.checksum and read.covers(stored.nbytes) else ()
-    if isinstance(storage, Chunked) or read.raw_nbytes != stored.nbytes or read.sections:
+    if not isinstance(storage, Stacked) or read.raw_nbytes != stored.nbytes or read.sections:
         return ()
     checksums = tuple(member.checksum for member in storage.members if member.checksum)
     whole = read.runs.tolist() == [m * MEMBER_STRIDE for m in range(len(storage.members))]
@@ -82,7 +88,7 @@ def read_sample(
     file: StoredFile, stored: StoredArray, read: SampleRead, start: int, raw: Bytes
 ) -> None:
     """Put into ``raw`` what ``read`` finishes, for a sample at ``start``; see :func:`origin`."""
-    if isinstance(storage := stored.storage, Chunked):
+    if isinstance(storage := stored.storage, Encoded):
         decoder = storage.codec.decoder(file, storage.offset, storage.length)
         read.collect(decoder.gather, start, raw)
         decoder.finish()

@@ -14,7 +14,16 @@ from npystream._trace import traced
 from npystream._typing import Bytes, Ints, Shape
 from npystream.errors import Error, FormatError
 from npystream.io.formats._format import dense_strides
-from npystream.io.reading._chunks import is_encoded, mismatches, origin, read_sample, read_whole
+from npystream.io.reading._chunk_fetch import Files
+from npystream.io.reading._chunk_read import Sharing, read_chunked
+from npystream.io.reading._chunks import (
+    is_chunked,
+    is_encoded,
+    mismatches,
+    origin,
+    read_sample,
+    read_whole,
+)
 from npystream.io.reading._request import Group, Request, Scratch
 from npystream.io.storage._bytes import MemoryStore
 from npystream.io.storage._store import Store, StoredFile
@@ -107,6 +116,8 @@ class Finisher:
     store: Store
     file_of: Callable[[int], tuple[int, Ints | None]]
     """From a value of a group's ``files`` to the file's number and the stamp that the table saw."""
+    numbers_of: Callable[[Ints], Ints]
+    """The same, for only the numbers of many."""
     buffers: Sequence[Buffer]
     checksums: bytearray
     scratch: Scratch
@@ -117,7 +128,9 @@ class Finisher:
     def run(self, step: FinishStep) -> None:
         """Complete one part."""
         group, raw = step.part.group, np.asarray(self.buffers[step.buffer])
-        if group.cached:
+        if is_chunked(group.stored):
+            self._from_chunks(step, raw)
+        elif group.cached:
             for alike in groups_of(group.files) if group.read.run_length else ():
                 self._attempt(group, alike, functools.partial(self._from_cache, step, raw, alike))
         elif group.indirect:
@@ -146,6 +159,22 @@ class Finisher:
         # A codec's own checksum proves its bytes.
         checked = None if is_encoded(group.stored) else stamp
         return StoredFile(self.store, number, int(stamp[0]), checked)
+
+    def _from_chunks(self, step: FinishStep, raw: Bytes) -> None:
+        group, store = step.part.group, self.store
+        assert group.stamps is not None
+        keys, firsts, which = np.unique(group.files, return_index=True, return_inverse=True)
+        numbers = self.numbers_of(keys)
+        files = Files(store, numbers, group.stamps[firsts], group.unchanged, not group.rows)
+        sharing = Sharing(self.request.cache.chunks, group.hop) if group.hop else None
+        samples = which, group.starts, step.places
+
+        def acquire(nbytes: int) -> Bytes:
+            return np.asarray(self.scratch.acquire(max(nbytes, 1)))
+
+        failed = read_chunked(group.stored, group.read, files, samples, raw, acquire, sharing)
+        for k, error in failed.items():
+            self._fail(group, k, error)
 
     def _from_file(self, step: FinishStep, raw: Bytes, k: int) -> None:
         group = step.part.group

@@ -17,6 +17,7 @@ from npystream._typing import Bytes, Ints
 from npystream.errors import Error
 from npystream.io.formats._format import Contents, File, Format, Member, Signature, StoredArray
 from npystream.io.formats._registry import HEAD, LEAST_HEAD, Parser, find_array, like_shapes
+from npystream.io.storage._folders import open_folder
 from npystream.io.storage._store import Store, StoredFile, changed
 from npystream.io.storage._table import table_rows
 
@@ -99,20 +100,24 @@ class Headers:
             if got >= proof and (known := proven.get((heads[at : at + proof], size))) is not None:
                 results[k] = known
                 continue
-            number, head, before = int(files[k]), heads[at : at + got], store.bytes_read
+            number, head, before = int(files[k]), heads[at : at + max(got, 0)], store.bytes_read
             try:
-                if got < 0:
+                file: StoredFile | None = open_folder(store, number, got, head)
+                if file is not None:
+                    head = b""
+                elif got < 0:
                     raise store.failure(number, got)
-                if got < min(size, LEAST_HEAD):
+                elif got < min(size, LEAST_HEAD):
                     raise changed(store.path(number))
-                file = StoredFile(store, number, size, head=head)
+                else:
+                    file = StoredFile(store, number, size, head=head, seen=stamps[k])
                 with store.holding([number]) if self.long else nullcontext():
                     contents = self._open(parser, file, head, stamps[k])
                     results[k] = result = describe(contents, file)
             except (Error, OSError) as error:
                 errors[k] = error
                 continue
-            self.long |= store.bytes_read > before
+            self.long |= store.bytes_read > before and bool(head)
             if (length := _proof_length(contents)) <= got:
                 proof, proven[head[:length], size] = length, result
             elif (signature := signature_of(result)) and untried.pop(size, 0) >= _WORTH_PROVING:
@@ -185,7 +190,7 @@ class Headers:
         if parser.given is None and (contents := self._directories.get(key)) is not None:
             return contents
         contents = parser.open(file, head)
-        if len(contents.members) > 1:
+        if contents.footprint and len(contents.members) > 1:
             self._directories.put(key, contents, contents.footprint)
         return contents
 

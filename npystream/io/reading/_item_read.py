@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from npystream._typing import Bytes, Ints, Shape
 from npystream.io.formats._format import StoredArray, Strided, dense_strides
 from npystream.io.reading._batch_layout import LARGE_SAMPLE, PIECE_BYTES
+from npystream.io.reading._chunk_read import working_bytes
 from npystream.io.reading._chunks import (
     checksums_for,
+    is_chunked,
     is_encoded,
     is_strided,
     origin,
@@ -82,14 +84,14 @@ class OneSample(NamedTuple):
     def direct(self) -> bool:
         """Whether what is read needs neither decoding nor a checksum."""
         checked = not self.rows and checksums_for(self.stored, self.read)
-        return not (is_encoded(self.stored) or checked)
+        return not (is_encoded(self.stored) or is_chunked(self.stored) or checked)
 
     def write(
         self, out: Bytes, scratch: Scratch, box: Shape | None = None, fill: Fill | None = None
     ) -> None:
         """Put it into ``out``, padded to ``box`` with ``fill``, or else with zeros."""
         (store, file, stamp, _), stored, read, start, rows = self
-        whole = not read.frame and box in (None, read.shape)
+        whole = not (read.frame or is_chunked(stored)) and box in (None, read.shape)
         if whole and store.runs_plans and not self.direct:  # a table would cost more than it saves
             raw = out if read.in_place else np.asarray(scratch.acquire(read.raw_nbytes))
             read_sample(file, stored, read, start, raw := raw[: read.raw_nbytes])
@@ -117,14 +119,17 @@ class ItemRead(Loadable):
         self.read, shift = options.read_for(stored, opened.file.path)
         self.start = origin(stored) + shift
         self.nbytes = size = step = self.read.padded_nbytes
-        if size > LARGE_SAMPLE and self.read.divisible and self._part(0, size).direct:
-            step = max(PIECE_BYTES // self.read.dtype.itemsize, 1) * self.read.dtype.itemsize
+        if size > LARGE_SAMPLE:
+            unit = Group(self.read, stored, _FIRST, _FIRST, _FIRST + self.start).unit
+            step = max(PIECE_BYTES // unit, 1) * unit if unit else size
         self.pieces = [(at, min(at + step, size)) for at in range(0, size, step or 1)] or [(0, 0)]
 
     def piece_scratch(self) -> int:
         read = self._part(*self.pieces[0]).read
         fetched = max(read.raw_nbytes, read.scratch_bytes)  # a section is longer than its items
-        return read.scratch_bytes + self.opened.store.reply_bytes(len(read.runs), fetched)
+        store = self.opened.store
+        chunks = working_bytes(self.stored, store) if is_chunked(self.stored) else 0
+        return read.scratch_bytes + store.reply_bytes(len(read.runs), fetched) + chunks
 
     def write(self, start: int, stop: int, out: Bytes, scratch: Scratch) -> None:
         self._part(start, stop).write(out, scratch)

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from npystream._trace import traced
 from npystream._typing import Bytes, Ints
-from npystream.io.reading._chunks import in_file
+from npystream.io.reading._chunks import in_file, is_chunked
 from npystream.io.reading._finish import Finisher, FinishStep, Part, step_for
 from npystream.io.reading._request import Group, Request, Scratch
 from npystream.io.storage._store import NeedsHost, Store, changed
 from npystream.io.storage._table import FILE, LENGTH, OFFSET, Buffer, Outcome, table_rows
 
 _CRC_BYTES = 4
+_NOTHING_READ = Outcome(0, 0, np.empty(0, np.int64), None)
 
 
 class ReadPlan:
@@ -41,10 +42,14 @@ class ReadPlan:
         self._rows = rows.take(order, axis=0)
         self._owners = np.concatenate([owners for _, owners in tables])[order]
         files = self._rows[:, FILE]
-        opens = np.concatenate(([True], files[1:] != files[:-1]))
+        opens = np.ones(len(files), bool)
+        opens[1:] = files[1:] != files[:-1]
         self.files: Ints = files[opens]
         """The distinct values of the groups' ``files``, ascending."""
         self._rows[:, FILE] = opens.cumsum() - 1
+        if chunked := [part.group.files for part in parts if is_chunked(part.group.stored)]:
+            read, self.files = self.files, np.unique(np.concatenate([self.files, *chunked]))
+            self._rows[:, FILE] = self.files.searchsorted(read)[self._rows[:, FILE]]
 
     @property
     def footprint(self) -> int:
@@ -67,8 +72,10 @@ class ReadPlan:
         buffers: list[Buffer] = [*outputs, marks, checksums]
         if self.scratch_size:
             buffers.append(np.asarray(scratch.acquire(self.scratch_size)))
-        outcome = store.read(files, self._rows, buffers, stat=self._stat)
-        unproven = self._prove(request, store, files, outcome, marks)
+        outcome, unproven = _NOTHING_READ, set[int]()
+        if len(self._rows):
+            outcome = store.read(files, self._rows, buffers, stat=self._stat)
+            unproven = self._prove(request, store, files, outcome, marks)
         if not (unproven or self._steps):
             return unproven
 
@@ -83,7 +90,8 @@ class ReadPlan:
                 for position, key in np.column_stack((group.positions, group.files)).tolist():
                     if position in unproven:
                         request.fail(position, error_of(key))
-        finisher = Finisher(request, store, file_of, buffers, checksums, scratch, unproven)
+        naming = file_of, lambda keys: files[self.files.searchsorted(keys)]
+        finisher = Finisher(request, store, *naming, buffers, checksums, scratch, unproven)
         for step in self._steps:
             finisher.run(step)
         return {position for position in unproven if not request.has_failed(position)}
@@ -122,6 +130,8 @@ class ReadPlan:
             rows = table_rows(group.files, checksum.offset, _CRC_BYTES, self._outputs + 1, at)
             tables.append((rows, group.positions))
             self._checksums += count
+        if is_chunked(group.stored):  # its reads check the stamps themselves
+            return [(table_rows(0, 0, 0, 0, places[:0]), places[:0])]
         if group.indirect:  # nothing to read here, but the file gets its stamp
             return [*tables, (table_rows(group.files, 0, 0, buffer, places), group.positions)]
         runs = len(read.runs)
@@ -157,6 +167,8 @@ class ReadPlan:
         assert outcome.stamps is not None
         unproven = set()
         for group, *_ in self._parts:
+            if is_chunked(group.stored):
+                continue
             stamps = outcome.stamps.take(self.files.searchsorted(group.files), 0)
             if group.stamps is not None:
                 if stamps.tobytes() == group.stamps.tobytes():
@@ -192,7 +204,7 @@ def _needs_size(group: Group) -> bool:
 
 def _file_order(rows: Ints) -> Ints:
     files, offsets = rows[:, FILE], rows[:, OFFSET]
-    span = int(offsets.max()) + 1
-    if (int(files.max()) + 1) * span >> 63:
+    span = int(offsets.max(initial=0)) + 1
+    if (int(files.max(initial=0)) + 1) * span >> 63:
         return np.lexsort((offsets, files))
     return (files * span + offsets).argsort()  # several times as fast

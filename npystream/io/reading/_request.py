@@ -13,7 +13,8 @@ from npystream._typing import Bytes, Ints
 from npystream.io.formats._format import Checksum, StoredArray
 from npystream.io.reading._batch_layout import JobLayout, Piece
 from npystream.io.reading._chunk_cache import NO_CACHE, ChunkCache
-from npystream.io.reading._chunks import checksums_for, is_encoded
+from npystream.io.reading._chunk_grid import band_bytes
+from npystream.io.reading._chunks import checksums_for, is_chunked, is_encoded
 from npystream.io.reading._indices import Indices, Keys
 from npystream.io.reading._sample_read import SampleRead
 from npystream.io.reading._varied import Varied
@@ -40,7 +41,7 @@ class Group:
     """The samples' places in the request, ascending."""
     files: Ints
     starts: Ints
-    """Each sample's offset in its file, or in its decoded chunk."""
+    """Each sample's offset in its file, or in its array as decoded."""
     stamps: Ints | None = None
     cached: bool = False
     """Whether the samples are taken from the whole array, in the reader's cache."""
@@ -48,6 +49,8 @@ class Group:
     """Whether they are rows, for which ``stored`` may be the array of another, like file."""
     unchanged: Callable[[int, Ints], bool] | None = None
     """Asked of a file, with its former stamp, whose inode alone differs, as FUSE's may."""
+    hop: int = 0
+    """For rows: the bytes from one sample to the next."""
 
     @property
     def indirect(self) -> bool:
@@ -60,9 +63,12 @@ class Group:
         return () if self.rows else checksums_for(self.stored, self.read)
 
     @property
-    def divisible(self) -> bool:
-        """Whether parts of a sample can be read apart from each other."""
-        return self.read.divisible and not self.checksums and not self.indirect
+    def unit(self) -> int:
+        """The bytes at whose multiples its first sample can be read in parts; 0 if it cannot."""
+        if is_chunked(self.stored):
+            return band_bytes(self.stored, self.read, int(self.starts[0]))
+        divisible = self.read.divisible and not self.checksums and not self.indirect
+        return self.read.dtype.itemsize * divisible
 
     def between(self, first: int, last: int) -> "Group | None":
         """Return the part at positions ``first`` to ``last``, if there is any."""

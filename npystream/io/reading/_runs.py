@@ -44,6 +44,8 @@ class Sections(NamedTuple):
 
     picks: tuple[Picks, ...]
     strides: tuple[int, ...]
+    chunked: bool = False
+    """If set, it is copied out of chunks, and has no runs."""
 
     def runs(self, itemsize: int) -> Iterator[tuple[tuple[slice | Ints, ...], Runs]]:
         """Yield indices that cover the selection, in the order of the file, each with its runs."""

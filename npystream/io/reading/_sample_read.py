@@ -85,9 +85,8 @@ class SampleRead:
         gathered = (
             self.viewed.itemsize * math.prod(self.shape) if self.spread and self._converts else 0
         )
-        return (
-            self.raw_nbytes * (not self.in_place) + gathered + SECTION_BYTES * bool(self.sections)
-        )
+        sections = SECTION_BYTES if self.sections and not self.sections.chunked else 0
+        return self.raw_nbytes * (not self.in_place) + gathered + sections
 
     @cached_property
     def working_bytes(self) -> int:
@@ -148,6 +147,12 @@ class SampleRead:
         """Return the read of bytes ``start`` to ``stop`` of the finished sample."""
         skip, count = start // self.dtype.itemsize, (stop - start) // self.dtype.itemsize
         size = self.viewed.itemsize
+        if (sections := self.sections) is not None:  # see `band_bytes`
+            axis = next(axis for axis, picks in enumerate(sections.picks) if len(picks) > 1)
+            picks, row = list(sections.picks), self.run_length // len(sections.picks[axis])
+            picks[axis] = picks[axis][skip * size // row : (skip + count) * size // row]
+            sections = sections._replace(picks=tuple(picks))
+            return replace(self, run_length=count * size, shape=(count,), sections=sections)
         return replace(
             self,
             runs=self.runs + skip * size,

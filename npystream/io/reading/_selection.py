@@ -37,6 +37,7 @@ from npystream.io.reading._boxes import (
     random_starts,
     region_in,
 )
+from npystream.io.reading._chunks import is_chunked
 from npystream.io.reading._native_plan import conversion_for, one_box
 from npystream.io.reading._region import (
     Crop,
@@ -62,11 +63,12 @@ class SampleLayout(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape
     strides: Shape
+    chunked: bool = False
 
     @classmethod
     def of(cls, stored: StoredArray) -> "SampleLayout":
         """Return the layout of a whole stored array."""
-        return cls(stored.dtype, stored.shape, stored.storage.strides)
+        return cls(stored.dtype, stored.shape, stored.storage.strides, is_chunked(stored))
 
 
 class Selection(NamedTuple):
@@ -160,7 +162,7 @@ class SampleOptions:
     def shifts(self, layout: SampleLayout, draws: Draws) -> Ints:
         """Return how far each sample's random crop lies from the region of :meth:`region_of`."""
         assert isinstance(self.region, RandomCrop)
-        _, shape, strides = field_of(layout, self.selection.field)[0]
+        _, shape, strides, _ = field_of(layout, self.selection.field)[0]
         starts = random_starts(self.region, np.array([shape], np.int64), draws)
         return (
             starts @ np.array(strides, np.int64)
@@ -246,12 +248,11 @@ def _new_read(
 ) -> SampleRead:
     stored, shape, sections = layout.dtype, crop.shape, None
     nbytes, stored_frame = math.prod(shape) * stored.itemsize, frame
-    runs = find_runs(crop.picks, layout.strides, stored.itemsize, SECTION_BYTES + nbytes * 5 // 4)
+    most = SECTION_BYTES + nbytes * 5 // 4
+    runs = None if layout.chunked else find_runs(crop.picks, layout.strides, stored.itemsize, most)
     if runs is None:
-        runs, sections = (
-            Runs(np.zeros(1, np.int64), nbytes, None),
-            Sections(crop.picks, layout.strides),
-        )
+        runs = Runs(np.zeros(1, np.int64), nbytes, None)
+        sections = Sections(crop.picks, layout.strides, layout.chunked)
     viewed = native(stored)
     if selection.view is not None:
         if frame is not None:
@@ -310,7 +311,7 @@ def field_of(layout: SampleLayout, name: str | None) -> tuple[SampleLayout, int]
     while dtype.subdtype is not None:
         dtype, inner = dtype.subdtype
         shape, strides = shape + inner, strides + dense_strides(inner, dtype.itemsize)
-    return SampleLayout(dtype, shape, strides), start
+    return SampleLayout(dtype, shape, strides, layout.chunked), start
 
 
 def _relabel_frame(

@@ -14,6 +14,7 @@ from npystream.io import native
 from npystream.io.storage import _table
 from npystream.io.storage._store import Store, StoredFile
 from npystream.io.storage._table import Buffer, Outcome
+from npystream.io.storage._ways import Ways
 
 _QUICK_COPY = 256 << 10
 """Up to this, copying takes less time than handing the GIL over would."""
@@ -28,12 +29,19 @@ class OneFileStore(Store):
     """Threads may share it. Ranges asked for lie within ``size``."""
 
     size = bytes_read = 0
+    _location: bytes | None = None
 
     def __init__(self, name: str | None) -> None:
         self._name = name
 
     def path(self, file: int) -> str | None:
         return self._name
+
+    def size_of(self, stamp: Ints) -> int:
+        return self.size
+
+    def location(self, file: int) -> bytes | None:
+        return self._location
 
     def fresh(self) -> Store:
         return self
@@ -58,6 +66,11 @@ class MemoryStore(OneFileStore):
         self.size = self._ends[-1] if chunks else 0
         joins = len(chunks) == 1 or self.size <= _QUICK_COPY
         self.runs_plans = native.BUILT and self.size > 0 and joins
+
+    def read_from(self, location: bytes | None, ways: Ways) -> "MemoryStore":
+        """Note that the bytes are all of a file, which was read in these ways."""
+        self._location, self.ways = location, ways
+        return self
 
     def read_held(self, file: int, offset: int, length: int) -> bytes:
         return b"".join(self._parts(offset, length))

@@ -154,6 +154,16 @@ class Listing:
             ]
         return replace(Listing.of(partners, self.cwd), origin=self)
 
+    def below(self, i: int, names: str) -> "Listing":
+        """Return files in the folder at path ``i``. Each of ``names`` is followed by a NUL."""
+        blob, starts = joined(self.absolute(i), os.fsencode(names))
+        return Listing(blob, starts, np.full(len(starts), self._relative[i]), self.cwd)
+
+    def subfolders(self, i: int, prefix: str) -> list[str] | None:
+        """Name the folders in path ``i``, or below it; ``None`` if they cannot be listed."""
+        with os.scandir(os.path.join(os.fsdecode(self.absolute(i)), prefix)) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
     def download(self, i: int) -> bytes | None:
         """Fetch a file with one plain request, as any program would; ``None`` if it is local."""
         return None
@@ -236,6 +246,15 @@ class Paths(Sequence[str]):
     def __repr__(self) -> str:
         more = f", and {len(self) - _SHOWN:,} more" * (len(self) > _SHOWN)
         return f"[{', '.join(map(repr, self[:_SHOWN]))}{more}]"
+
+
+def joined(folder: bytes, names: bytes) -> tuple[bytes, Ints]:
+    """Put a folder before each name, which ends with a NUL. Also return where each path starts."""
+    base = folder.removesuffix(b"/") + b"/"
+    ends = np.flatnonzero(np.frombuffer(names, np.uint8) == 0)
+    starts = np.arange(len(ends)) * len(base)
+    starts[1:] += ends[:-1] + 1
+    return base + names.replace(b"\0", b"\0" + base, len(ends) - 1), starts
 
 
 def _pack(paths: Sequence[Any]) -> bytes:

@@ -30,7 +30,9 @@ _REMEDIES = {
     errno.EAGAIN: "another program kept its lease on the file for a minute; close the file there",
     errno.ENOENT: "check the path, and that nothing has moved or deleted the file",
     errno.EACCES: "check the permissions of the file and of its folders",
-    errno.EISDIR: "a list of paths must hold files; pass a folder by itself to search it",
+    errno.EISDIR: (
+        "a list of paths must hold files or Zarr stores; pass a folder by itself to search it"
+    ),
     errno.ESPIPE: "this is a pipe, socket or device; save its contents to a regular file",
     errno.EIO: "the storage failed to deliver the file; check the disk or mount",
     errno.EMFILE: _DESCRIPTORS,
@@ -118,6 +120,21 @@ class LocalStore(Store):
                     # Nothing was written, and the descriptor is released even by a failed close.
                     with suppress(OSError):
                         os.close(descriptor)
+
+    def location(self, file: int) -> bytes:
+        return self.listing.absolute(file)
+
+    def may_be_folder(self, file: int, got: int, head: bytes) -> bool:
+        return got == -errno.EISDIR
+
+    def is_absent(self, file: int, got: int) -> bool:
+        """A link to nowhere is not, be it the file or a folder above: its disk may be unmounted."""
+        if got != -errno.ENOENT:
+            return False
+        path = self.listing.absolute(file)
+        while not os.access(path, os.F_OK, follow_symlinks=False) and path != b"/":
+            path = os.path.dirname(path)
+        return os.access(path, os.F_OK)
 
     def most_held(self, threads: int) -> int:
         return min(max(spare_descriptors() // threads, 1), _MOST_HELD)

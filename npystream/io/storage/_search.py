@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from npystream.io.storage._findings import Finding, summed_up
 from npystream.io.storage._walk import Step as Step
-from npystream.io.storage._walk import Walk, exists, is_folder
+from npystream.io.storage._walk import Walk, exists, is_folder, is_store
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
@@ -76,6 +76,8 @@ def find(
     """
     full, walk = absolute(path, cwd), Walk(cwd)
     if is_folder(full):
+        if pattern is None and is_store(full) and not _holds(full, default_pattern):
+            return [path], ()
         return _in_directory(walk, path, pattern or default_pattern, cwd), walk.findings()
     is_file = exists(full)
     if not is_file and not WILDCARD.search(path):
@@ -86,6 +88,13 @@ def find(
             f"{'file' if is_file else 'glob'}; give a directory, or leave pattern out"
         )
     return [path] if is_file else _by_glob(walk, path, cwd), walk.findings()
+
+
+def _holds(folder: str, pattern: str) -> bool:
+    """Say whether a folder has such files at its top, beside whatever makes it a store."""
+    if pattern == "*" or exists(os.path.join(folder, ".zarray")):
+        return False
+    return any(map(matcher(pattern, fold=True), os.listdir(folder)))
 
 
 def _in_directory(walk: Walk, path: str, pattern: str, cwd: str) -> list[str]:

@@ -67,6 +67,22 @@ class Store(ABC):
         """Return what errors call a file."""
         return self.listing.path(file)
 
+    def size_of(self, stamp: Ints) -> int:
+        """Return the size of a file with this stamp."""
+        return int(stamp[0])
+
+    def location(self, file: int) -> bytes | None:
+        """Return a file's absolute path, if the system can open it."""
+        return None
+
+    def may_be_folder(self, file: int, got: int, head: bytes) -> bool:
+        """Say whether a path might be a folder, given what came of reading its start."""
+        return False
+
+    def is_absent(self, file: int, got: int) -> bool:
+        """Say whether a row's negative result means only that there is no such file."""
+        return False
+
     def run_plan(self, *parts: object) -> Ints:
         """Run a plan in the extension, and return the samples that it left; see ``plan.h``."""
         raise NotImplementedError
@@ -103,14 +119,33 @@ class Store(ABC):
 
 
 class StoredFile:
-    """File ``number`` of a store. If a ``stamp`` is given, the file must keep it."""
+    """File ``number`` of a store. If a ``stamp`` is given, the file must keep it.
+
+    One that is only ``seen`` is not checked.
+    """
 
     def __init__(
-        self, store: Store, number: int, size: int, stamp: Ints | None = None, head: bytes = b""
+        self,
+        store: Store,
+        number: int,
+        size: int,
+        stamp: Ints | None = None,
+        head: bytes = b"",
+        *,
+        seen: Ints | None = None,
     ) -> None:
         self.path: str | None = store.path(number)
         self.size = size
         self._store, self.number, self._stamp, self._head = store, number, stamp, head
+        self._seen = stamp if seen is None else seen
+
+    @property
+    def location(self) -> bytes | None:
+        return self._store.location(self.number)
+
+    @property
+    def version(self) -> bytes | None:
+        return self._seen.tobytes() if self._seen is not None and self._seen.any() else None
 
     def read(self, offset: int, length: int) -> bytes:
         if offset + length <= len(self._head):

@@ -12,6 +12,7 @@ from npystream._typing import Ints
 from npystream.io.storage import _table
 from npystream.io.storage._bytes import STAMP, MemoryStore, OneFileStore
 from npystream.io.storage._descriptors import KeptFiles
+from npystream.io.storage._folders import open_folder
 from npystream.io.storage._kvikio import load_kvikio
 from npystream.io.storage._listing import Listing
 from npystream.io.storage._store import Store, StoredFile, changed
@@ -65,7 +66,10 @@ def open_file(place: str | Remote, ways: Ways, *, shared: bool = False) -> Opene
         store, size = RemoteListing.of_objects([place]).store(ways), _SMALL_OBJECT
         path, buffer = store.listing.path(0), np.empty(size, np.uint8).data
         outcome = store.read(_FIRST, _table.gather_rows(_FIRST, size), [buffer], stat=True)
-        if (got := int(outcome.got[0])) < 0:
+        got, location = int(outcome.got[0]), None
+        if folder := open_folder(store, 0, got, bytes(buffer[: min(max(got, 0), 1)])):
+            return Opened(store, folder, STAMP)
+        if got < 0:
             raise store.failure(0, got)
     else:  # a listing and a store would cost more than the read
         path, size, name = place, _SMALL_FILE, os.fsencode(place) + b"\0"
@@ -77,7 +81,8 @@ def open_file(place: str | Remote, ways: Ways, *, shared: bool = False) -> Opene
         )
         ways.note(outcome.ways)
         if (got := int(outcome.got[0])) < 0:
-            raise _listing(place).store(ways).failure(0, got)
+            return _as_folder(_listing(place).store(ways), 0, got)
+        location = name[:-1] if name[0] == ord("/") else os.path.join(os.getcwdb(), name[:-1])
     assert outcome.stamps is not None
     stamp, length = outcome.stamps, outcome.stamps.item(0)
     if got != min(length, size):
@@ -85,6 +90,7 @@ def open_file(place: str | Remote, ways: Ways, *, shared: bool = False) -> Opene
     if got < length:
         return _stored(place, ways, stamp, bytes(buffer[:_HEAD]), shared)
     memory = MemoryStore([memoryview(bytes(buffer[:got])) if shared else buffer[:got]], path)
+    memory.read_from(location, ways)
     again = None if shared else functools.partial(_stored, place, ways, stamp)
     return Opened(memory, memory.file(), STAMP, again)
 
@@ -94,18 +100,28 @@ def open_listed(listing: Listing, number: int) -> Opened:
     store, head = listing.store(), np.empty(_HEAD, np.uint8)
     outcome = store.read(np.array([number]), _HEAD_READ, [head], stat=True)
     if (got := outcome.got.item(0)) < 0:
-        raise store.failure(number, got)
+        return _as_folder(store, number, got)
+    if folder := open_folder(store, number, got, head[: min(got, 1)].tobytes()):
+        return Opened(store, folder, STAMP)
     assert outcome.stamps is not None
     stamp, size = outcome.stamps, outcome.stamps.item(0)
     if got != min(size, _HEAD):
         raise changed(store.path(number))
     if got == size:
-        return Opened.of(MemoryStore([head.data[:got]], store.path(number)))
+        memory = MemoryStore([head.data[:got]], store.path(number))
+        return Opened.of(memory.read_from(store.location(number), store.ways))
     return Opened(store, StoredFile(store, number, size, stamp[0], head.tobytes()), stamp)
 
 
 def open_paths(paths: list[str], ways: Ways) -> Store:
     return Listing.of(paths, "" if all(map(os.path.isabs, paths)) else os.getcwd()).store(ways)
+
+
+def _as_folder(store: Store, number: int, got: int) -> Opened:
+    """Open a path that could not be read as a file, or raise for that."""
+    if (folder := open_folder(store, number, got)) is None:
+        raise store.failure(number, got)
+    return Opened(store, folder, STAMP)
 
 
 def _stored(

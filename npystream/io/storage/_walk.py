@@ -17,6 +17,9 @@ from npystream.io.storage._findings import IF_UNWANTED, NEAR_SUFFIXES, Finding, 
 Step = str | Callable[[str], object]
 """One component of a glob: "**", a literal name, or a test of names."""
 
+MARKS = ("zarr.json", ".zarray", ".zgroup")
+"""A folder with one of these is a Zarr store, which counts as one file."""
+
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _NAMED_AS_A_FILE = re.compile(r"\.[A-Za-z]{2,4}\Z")
 _NEAR_SUFFIX = re.compile(rf"\.(?:{'|'.join(NEAR_SUFFIXES)})/")
@@ -42,6 +45,8 @@ class Walk:
         self._links: set[str] = set()
         """The links to folders that were seen."""
         self._with_matches: list[str] = []
+        self._matched: set[str] = set()
+        """The stores that were found, in which nothing more is sought."""
 
     def matches(self, root: str, steps: list[Step]) -> Iterator[str]:
         """Yield the matches below ``root``, which is empty or ends with a slash."""
@@ -50,6 +55,8 @@ class Walk:
             folder, index, ancestors = pending.pop()
             full = os.path.join(self._cwd, folder)
             entries = None
+            if folder in self._matched:
+                continue
             if steps[index] == "**":
                 if (identity := _identity(full)) in ancestors:
                     continue  # a link back to a folder that this path has passed through
@@ -61,7 +68,7 @@ class Walk:
                     index += 1
             step, last = steps[index], index == len(steps) - 1
             if isinstance(step, str):
-                if is_folder(full + step):
+                if is_folder(full + step) and not (last and step and is_store(full + step)):
                     if not last:
                         below = f"{folder}{step}/" if step else folder
                         pending.append((below, index + 1, ancestors))
@@ -80,6 +87,9 @@ class Walk:
                 pending += [(f"{folder}{n}/", index + 1, ancestors) for n in filter(step, folders)]
                 self._note_links(folder, list(filter(step, broken)), "")
                 continue
+            stores = [name for name in filter(step, folders) if is_store(full + name)]
+            self._matched.update(f"{folder}{name}/" for name in stores)
+            yield from (folder + name for name in stores)
             if found := [folder + name for name in filter(step, files)]:
                 self._with_matches.append(folder)
             if len(found) < len(files):
@@ -158,6 +168,16 @@ class Walk:
             if other != folder:
                 cause = f"a link makes this the same folder as {other}, so its files come twice"
                 yield Finding(folder.rstrip("/"), cause, remedy, other.rstrip("/"))
+
+
+def is_store(path: str) -> bool:
+    """Say whether a folder is a Zarr store."""
+    return any(os.access(f"{path}/{mark}", os.F_OK, follow_symlinks=False) for mark in MARKS)
+
+
+def named_as_store(url: str) -> bool:
+    """Say whether an address suggests a Zarr store, or an array in one."""
+    return ".zarr" in url.lower()
 
 
 def is_folder(path: str) -> bool:

@@ -7,7 +7,7 @@ from npystream.io import native
 from npystream.io.storage._table import BUFFERED, DIRECT, MAPPED
 
 _TRANSPORTS = ("kvikio", "pinned", "host")
-_READS = ("direct", "buffered", "mmap", "remote")
+_READS = ("direct", "buffered", "mmap", "remote", "h5py")
 _REFUSED = "the file system refuses direct I/O", "move the files to one that allows it"
 _UNBUILT = "direct I/O needs the C read loop", "install npystream again with a C compiler"
 
@@ -24,6 +24,8 @@ class Ways:
     kvikio: bool = False
     reply_bytes: int = 16 << 20
     """The most that a remote store asks for at once."""
+    chunk_bytes: int = 512 << 20
+    """The largest chunk that is decoded."""
     taken: set[str] = field(default_factory=set)
     _warning: dict[str, object] = field(default_factory=dict, init=False, repr=False)
 

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from npystream._typing import Ints
 from npystream.io.storage._descriptors import KeptFiles
 from npystream.io.storage._findings import Finding
-from npystream.io.storage._listing import Listing, Name
+from npystream.io.storage._listing import Listing, Name, joined
+from npystream.io.storage._walk import named_as_store
 from npystream.io.storage._ways import Ways
 from npystream.io.storage.remote._client import Site
 from npystream.io.storage.remote._fetch import download
-from npystream.io.storage.remote._search import find
+from npystream.io.storage.remote._search import find, folders_in
 from npystream.io.storage.remote._store import RemoteStore
 from npystream.io.storage.remote._url import NOT_TEXT, Remote
 
@@ -60,6 +61,16 @@ class RemoteListing(Listing):
     def take(self, which: Ints) -> Self:
         return replace(super().take(which), which=self.which[which])
 
+    def below(self, i: int, names: str) -> "RemoteListing":
+        site = self.site(i)
+        packed = os.fsencode(quote(names, "/\0") if site.web else names)
+        blob, starts = joined(self.absolute(i), packed)
+        return _listing(blob, (site,), np.zeros(len(starts), np.int32))
+
+    def subfolders(self, i: int, prefix: str) -> list[str] | None:
+        site, url = self.site(i), f"{self.path(i).removesuffix('/')}/{prefix}"
+        return None if site.web else folders_in(site, url)
+
     def download(self, i: int) -> bytes:
         return download(self.site(i), self.path(i))
 
@@ -95,7 +106,8 @@ def search_for(remote: Remote, pattern: str | None, default_pattern: str) -> Cal
     """Check a request for a prefix, an object or a glob, which only the store can tell apart."""
     if not remote._site.web:
         return partial(_search, remote, pattern, default_pattern)
-    if pattern is not None or remote._url.endswith("/") or "*" in remote._path:
+    is_folder = remote._url.endswith("/") and not named_as_store(remote._url)
+    if pattern is not None or is_folder or "*" in remote._path:
         raise ValueError(
             f"{remote._url}: a web server cannot be searched; give a sequence with a Remote for "
             "each file"

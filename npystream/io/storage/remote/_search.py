@@ -3,10 +3,12 @@
 import errno
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from npystream.io.storage._findings import Finding, meant_by, near_miss
 from npystream.io.storage._search import WILDCARD, Step, matcher, pattern_steps, suffix_advice
+from npystream.io.storage._walk import MARKS, named_as_store
 from npystream.io.storage.remote._bridge import wait_for
 from npystream.io.storage.remote._client import Site
 from npystream.io.storage.remote._faults import BAD_KEY, DENIED, NO_OBJECT, Fault
@@ -26,6 +28,8 @@ class Found:
     first: list[str] = field(default_factory=list)
     """The first of all the keys under the prefix."""
     findings: list[Finding] = field(default_factory=list)
+    is_store: bool = False
+    """Whether the prefix itself has Zarr's metadata."""
 
 
 def find(remote: Remote, pattern: str | None, default_pattern: str) -> Found:
@@ -39,7 +43,15 @@ def find(remote: Remote, pattern: str | None, default_pattern: str) -> Found:
     site, path, url = remote._site, remote._path, remote._url
     if path and not site.reaches(url.removesuffix("/")):
         raise BAD_KEY.error(url)
-    found = _scan(site, path.removesuffix("/"), pattern_steps(pattern or default_pattern))
+    prefix = path.removesuffix("/")
+    # A store may have millions of keys, so one that looks like it is not listed.
+    if pattern is None and named_as_store(path) and not WILDCARD.search(path):
+        marks = [ObjectRanges(site, f"{site.origin}/{prefix}/{mark}", [(0, 1)]) for mark in MARKS]
+        if not all(isinstance(reply, Fault) for reply in fetch(marks)):
+            return Found([prefix])
+    found = _scan(site, prefix, pattern_steps(pattern or default_pattern))
+    if isinstance(found, Found) and found.is_store and pattern is None and not found.keys:
+        return Found([prefix])
     if isinstance(found, Found) and found.keys:
         return found
     if isinstance(found, Fault) and (found.transient or url.endswith("/")):
@@ -58,6 +70,18 @@ def find(remote: Remote, pattern: str | None, default_pattern: str) -> Found:
             "give a prefix, or leave pattern out"
         )
     return _by_glob(remote) if isinstance(single, Fault) else Found([path])
+
+
+def folders_in(site: Site, url: str) -> list[str]:
+    """Name the prefixes that lie directly below one. Raises ``OSError``."""
+    clients, prefix = site.clients(), url.removeprefix(site.origin).strip("/")
+    store = clients.store()
+    found = wait_for(
+        lambda _: clients.retries.attempt(lambda: store.list_with_delimiter_async(prefix or None))
+    )
+    if isinstance(found, Fault):
+        raise found.error(url)
+    return [key.rstrip("/").rpartition("/")[2] for key in found["common_prefixes"]]
 
 
 def _by_glob(remote: Remote) -> Found:
@@ -105,8 +129,19 @@ def _scan(site: Site, prefix: str, steps: Sequence[Step]) -> Found | Fault:
             remedy = f"{scan.remedy}; if they allow no listing, {_ONE_BY_ONE}"
             return scan._replace(remedy=remedy)
         return scan
-    keys = sorted(scan.versions.keys() | _empty_objects(site, scan))
-    return Found(keys, scan.first, list(_findings(f"{site.origin}/", prefix, scan)))
+    keys, first = sorted(scan.versions.keys() | _empty_objects(site, scan)), scan.first
+    if stores := scan.stores - {prefix}:
+        whole = {key for key in stores if scan.wants(key)}
+        keys = sorted({_outermost(key, whole) or key for key in {*keys, *whole}})
+        first = list(dict.fromkeys(_outermost(key, stores) or key for key in first))
+    findings = list(_findings(f"{site.origin}/", prefix, scan))
+    return Found(keys, first, findings, prefix in scan.stores)
+
+
+def _outermost(key: str, stores: set[str]) -> str | None:
+    """Return the first of ``stores`` that a key lies in."""
+    folders = accumulate(key.split("/")[:-1], lambda above, name: f"{above}/{name}")
+    return next(filter(stores.__contains__, folders), None)
 
 
 def _findings(root: str, prefix: str, scan: "_Scan") -> Iterator[Finding]:
@@ -148,6 +183,8 @@ class _Scan:
         self.versions: dict[str, int] = {}
         """The keys that match and are not empty, each with a hash of its size and ETag."""
         self.empty, self.twice, self.folders = set[str](), set[str](), set[str]()
+        self.stores: set[str] = set()
+        """The prefixes that have Zarr's metadata."""
         self.near: dict[str, str] = {}
         """The keys that nearly match, each with the one that would."""
         self.first: list[str] = []
@@ -169,15 +206,22 @@ class _Scan:
             if not s3 or count != _PAGE:
                 return
 
+    def wants(self, key: str) -> bool:
+        """Say whether a key under the prefix matches."""
+        return _matches(key[len(self._below) :].split("/"), self._steps)
+
     def _add(self, page: Sequence[dict[str, Any]]) -> None:
         below = self._below
         for entry in page:
             if not (key := entry["path"]).startswith(below):
                 continue
-            self.folders.add(key.rpartition("/")[0])
+            folder, _, name = key.rpartition("/")
+            self.folders.add(folder)
+            if name in MARKS:
+                self.stores.add(folder)
             if len(self.first) < _PAGE:
                 self.first.append(key)
-            if not _matches(key[len(below) :].split("/"), self._steps):
+            if not self.wants(key):
                 self._note_near_miss(key)
                 continue
             version = hash((entry["size"], entry["e_tag"]))
@@ -188,7 +232,7 @@ class _Scan:
 
     def _note_near_miss(self, key: str) -> None:
         meant = meant_by(key)
-        if meant and _matches(meant[len(self._below) :].split("/"), self._steps):
+        if meant and self.wants(meant):
             self.near[key] = meant
 
 

@@ -17,9 +17,10 @@ from npystream._typing import Ints
 from npystream.errors import FormatError
 from npystream.io.storage._store import Store, changed
 from npystream.io.storage._table import Buffer, Outcome
+from npystream.io.storage._walk import named_as_store
 from npystream.io.storage._ways import Ways
 from npystream.io.storage.remote._client import Site
-from npystream.io.storage.remote._faults import Fault
+from npystream.io.storage.remote._faults import BAD_KEY, NO_OBJECT, Fault
 from npystream.io.storage.remote._fetch import ByteRange, ObjectRanges, Reply, Stamp, fetch
 from npystream.io.storage.remote._retries import Outage
 
@@ -40,6 +41,8 @@ _CHANGED = Fault(errno.ESTALE, "", "")
 
 class _FetchedPart:
     """An object as far as it has been prefetched. A read of anything else is noted, and fails."""
+
+    location = version = None
 
     def __init__(self, store: "RemoteStore", file: int, size: int, lacking: set[Range]) -> None:
         self.path, self.size = store.listing.path(file), size
@@ -142,6 +145,17 @@ class RemoteStore(Store):
     def failure(self, file: int, got: int) -> FormatError | OSError:
         fault, path = self._faults[int(file)], self.listing.path(file)
         return changed(path) if fault is _CHANGED else fault.error(path, self.listing.note(file))
+
+    def may_be_folder(self, file: int, got: int, head: bytes) -> bool:
+        """A web server may answer for a folder with a page, a redirection or a refusal."""
+        fault = self._faults.get(file)
+        if fault in (NO_OBJECT, BAD_KEY):
+            return True
+        odd = not fault.transient if fault else head[:1] in b"<"
+        return odd and named_as_store(self.listing.path(file))
+
+    def is_absent(self, file: int, got: int) -> bool:
+        return self._faults[int(file)] is NO_OBJECT
 
     def _keep(self, ranges: list[Range]) -> set[int]:
         """Fetch as many of ``ranges`` as there is room to keep. Return the files that came."""

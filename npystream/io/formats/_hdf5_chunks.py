@@ -1,0 +1,202 @@
+"""The chunks of an HDF5 dataset: their filters, where they lie, and h5py's reading of the rest."""
+
+import array
+import math
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from npystream._memo import Memo
+from npystream._typing import Bytes, Ints, Shape
+from npystream.errors import FormatError
+from npystream.io.formats._chunked import ABSENT, Chunks, Failure
+from npystream.io.formats._codecs import Codec
+from npystream.io.formats._format import ListedFile, dense_strides
+from npystream.io.formats._hdf5_file import (
+    REFUSALS,
+    Recorder,
+    encoded,
+    library,
+    opened,
+    refusal,
+    turn,
+)
+
+_NAMES = {
+    1: "deflate", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset",
+    307: "bzip2", 32000: "lzf", 32001: "blosc", 32004: "lz4", 32008: "bitshuffle",
+    32013: "zfp", 32015: "zstd", 32026: "blosc2",
+}
+_CODECS = {
+    1: "zlib", 3: "fletcher32", 32000: "lzf", 32001: "blosc",
+    32004: "lz4_blocks", 32015: "zstd",
+}
+_BITSHUFFLES = {0: "bitshuffle", 2: "bitshuffle_lz4", 3: "bitshuffle_zstd"}
+_BLOSC_SNAPPY = 3
+
+Filter = tuple[int, tuple[int, ...]]
+"""A number and its parameters."""
+
+
+def filter_name(number: int) -> str:
+    return _NAMES.get(number, f"filter {number}")
+
+
+def codec_of(number: int, values: tuple[int, ...]) -> Codec | None:
+    """Return how a filter is undone; ``None`` if only h5py can."""
+    if any(value >= 2**31 for value in values) and number in (2, 32008):
+        return None
+    match number, values:
+        case 2, [item] if item:
+            return Codec("shuffle", item)
+        case 32008, [_, _, item, *rest] if item:
+            block, packing, *_ = *rest, 0, 0
+            return Codec(_BITSHUFFLES[packing], item, block) if packing in _BITSHUFFLES else None
+    is_snappy = number == 32001 and values[6:7] == (_BLOSC_SNAPPY,)
+    return Codec(_CODECS[number]) if number in _CODECS and not is_snappy else None
+
+
+def load_filters(numbers: tuple[int, ...]) -> None:
+    """Give h5py the filters that it is to undo, or raise."""
+    h5py, remedy = library(), "register its plugin with h5py"
+    for number in numbers:
+        if not h5py.h5z.filter_avail(number):
+            try:
+                import_module("hdf5plugin")
+            except ImportError:
+                remedy = "pip install hdf5plugin, which has most filters"
+        if not h5py.h5z.filter_avail(number):
+            name = f" ({_NAMES[number]})" if number in _NAMES else ""
+            raise FormatError(
+                f"it needs the HDF5 filter {number}{name}, which h5py lacks; {remedy}"
+            )
+
+
+class _Table(NamedTuple):
+    """The chunks that were written, by their numbers in the grid, ascending."""
+
+    numbers: Ints | None
+    """``None`` if all were."""
+    entries: Ints
+    """Each one's skipped filters, offset and length."""
+
+
+_handed_over: Memo[Hashable, _Table] = Memo(32 << 20)
+"""Tables that were made as files were opened, for the finder that serves all like files."""
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Finds the chunks of a dataset. It keeps the table of each file that it was asked about."""
+
+    member: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    chunks: Shape
+    """With the axes of an array type, whose length is the array's."""
+    axes: int
+    """The number of the others."""
+    parts: Shape
+    """The shape in which chunks are read. Unless it is theirs, they have no filters."""
+    filters: tuple[int, ...]
+    direct: bool
+    """Whether we read the chunks. If not, h5py does."""
+    by_path: bool
+    tables: dict[Hashable, _Table] = field(default_factory=dict, compare=False)
+    in_folder: ClassVar[Literal[False]] = False
+    way: ClassVar[str] = "h5py"
+
+    def note(self, file: ListedFile, dataset: Any) -> None:
+        """Make the table of a dataset that is open."""
+        self.tables[file.path, file.version] = table = self._table(dataset)
+        if file.version is not None:
+            size = 512 + 2 * table.entries.nbytes
+            _handed_over.put((self._key, file.location, file.path, file.version), table, size)
+
+    def locate(self, file: ListedFile, coords: Ints) -> Chunks | None:
+        if not self.direct:
+            return None
+        table, within = self._table_of(file), None
+        if self.parts != self.chunks:
+            coords, within = np.divmod(coords, np.array(self.chunks) // self.parts)
+        numbers = coords @ np.array(dense_strides(self._grid, 1), np.int64)
+        if table.numbers is None:
+            entries = table.entries.take(numbers, 0)
+        else:
+            at = table.numbers.searchsorted(numbers)
+            entries = table.entries.take(at, 0)
+            entries[table.numbers[at] != numbers] = 0, 0, ABSENT
+        skipped, offsets, lengths = entries.T
+        if within is not None:
+            steps = np.array(dense_strides(self.chunks, self.dtype.itemsize), np.int64)
+            written = lengths != ABSENT
+            offsets = offsets + within @ steps
+            lengths = np.where(written, math.prod(self.parts) * self.dtype.itemsize, ABSENT)
+        return Chunks(offsets, lengths, skipped)
+
+    def read(self, file: ListedFile, coords: Ints) -> list[Bytes | Failure]:
+        h5py, results = library(), list[Bytes | Failure]()
+        load_filters(self.filters)
+        with opened(file.location if self.by_path and file.location else Recorder(file)) as handle:
+            dataset = h5py.Dataset(h5py.h5d.open(handle, encoded(self.member)), readonly=True)
+            if dataset.shape != self.shape[: self.axes]:
+                raise ValueError(f"its shape has changed to {dataset.shape}")
+            for corner in (coords * np.array(self.parts, np.int64)).tolist():
+                box = tuple(slice(at, at + n) for at, n in zip(corner, self.parts, strict=True))
+                try:
+                    values = dataset[(*box[: self.axes], ...)]
+                except REFUSALS as error:
+                    results.append(refusal(error))
+                    continue
+                chunk = np.zeros(self.parts, self.dtype)
+                chunk[(*map(slice, values.shape), ...)] = values
+                results.append(chunk.reshape(-1).view(np.uint8))
+        return results
+
+    @property
+    def _key(self) -> Hashable:
+        return self.member, self.shape, self.chunks
+
+    @property
+    def _grid(self) -> Shape:
+        return tuple(-(-size // part) for size, part in zip(self.shape, self.chunks, strict=True))
+
+    def _table_of(self, file: ListedFile) -> _Table:
+        if (key := (file.path, file.version)) not in self.tables:
+            with turn():
+                with suppress(KeyError):
+                    self.tables[key] = _handed_over[self._key, file.location, *key]
+                if key not in self.tables:
+                    with opened(Recorder(file)) as handle:
+                        dataset = library().h5d.open(handle, encoded(self.member))
+                        self.tables[key] = self._table(dataset)
+        return self.tables[key]
+
+    def _table(self, dataset: Any) -> _Table:
+        axes, words = self.axes, array.array("Q")
+
+        def add(entry: Any) -> None:
+            words.extend(entry[0] + entry[1:])
+
+        dataset.chunk_iter(add)
+        rows = np.frombuffer(words, np.int64).reshape(-1, axes + 3)
+        coords, rest = np.divmod(rows[:, :axes], self.chunks[:axes])
+        if rest.any() or (coords < 0).any():
+            raise ValueError("its index has a chunk that lies off the grid")
+        inside = (coords < self._grid[:axes]).all(axis=1)
+        coords, entries = coords[inside], rows[inside, axes:]
+        numbers = coords @ np.array(dense_strides(self._grid[:axes], 1), np.int64)
+        order = numbers.argsort(kind="stable")
+        if not np.diff(numbers[order]).all():
+            raise ValueError("its index has a chunk twice")
+        is_plain = entries[:, 2] == math.prod(self.chunks) * self.dtype.itemsize
+        if (entries[:, 1:] < 0).any() or not (self.filters or is_plain.all()):
+            raise ValueError("its index has a chunk whose address or size cannot be right")
+        if len(numbers) == math.prod(self._grid):
+            return _Table(None, entries[order])
+        # The last row ends every search.
+        return _Table(np.append(numbers[order], 2**63 - 1), np.vstack((entries[order], [0, 0, 0])))
