@@ -133,7 +133,7 @@ def _lzma(data: Bytes, room: int, codec: Codec) -> Data:
 def _call(function: str, data: Bytes, room: int, **options: object) -> Bytes:
     _require(len(data))
     out = np.empty(room, np.uint8)
-    result = getattr(import_module("imagecodecs"), function)(data, out=out, **options)
+    result = getattr(import_module("imagecodecs"), function)(data.data, out=out, **options)
     return out[: len(result)]
 
 
