@@ -66,6 +66,11 @@ class Handler(BaseHTTPRequestHandler):
         starts = [query.get(name, [""])[0] for name in server.paging]
         after = max(starts, default="")
         keys = sorted(k for k in server.objects if k.startswith(prefix) and k > after)
+        if "delimiter" in query:
+            rests = (key.removeprefix(prefix).partition("/") for key in keys)
+            folders = sorted({escape(prefix + name + slash) for name, slash, _ in rests if slash})
+            body = "".join(f"<CommonPrefixes><Prefix>{f}</Prefix></CommonPrefixes>" for f in folders)
+            return f"<ListBucketResult>{body}</ListBucketResult>".encode()
         body = "".join(
             f"<Contents><Key>{escape(key)}</Key><Size>{len(server.objects[key])}</Size>"
             f"<ETag>{zlib.crc32(server.objects[key])}</ETag>"

@@ -29,7 +29,7 @@ from npystream.io.formats._format import (
     truncated,
 )
 from npystream.io.formats._hdf5_chunks import Finder, codec_of, filter_name, load_filters
-from npystream.io.formats._hdf5_file import Recorder, ask, encoded, leaves_file, library, opened
+from npystream.io.formats._hdf5_file import Blocks, Recorder, ask, encoded, leaves_file, library, opened
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _LEAST_USER_BLOCK = 512
@@ -58,7 +58,7 @@ class Contents:
     signature, footprint = None, 0
 
     def __init__(self, file: ListedFile) -> None:
-        self._file, self._blocks = file, dict[int, bytes]()
+        self._file, self._blocks = file, Blocks()
 
     @cached_property
     def members(self) -> Sequence[str]:

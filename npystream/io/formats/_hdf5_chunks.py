@@ -2,15 +2,15 @@
 
 import array
 import math
+from collections import deque
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from npystream._memo import Memo
 from npystream._typing import Bytes, Ints, Shape
 from npystream.errors import FormatError
 from npystream.io.formats._chunked import ABSENT, Chunks, Failure
@@ -76,7 +76,8 @@ def load_filters(numbers: tuple[int, ...]) -> None:
             )
 
 
-class _Table(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Table:
     """The chunks that were written, by their numbers in the grid, ascending."""
 
     numbers: Ints | None
@@ -85,8 +86,10 @@ class _Table(NamedTuple):
     """Each one's skipped filters, offset and length."""
 
 
-_handed_over: Memo[Hashable, _Table] = Memo(32 << 20)
-"""Tables that were made as files were opened, for the finder that serves all like files."""
+_tables: WeakValueDictionary[Hashable, _Table] = WeakValueDictionary()
+"""Those that any finder has, of files whose versions are known."""
+_lately_noted: deque[_Table] = deque(maxlen=1024)
+"""Of equal finders only one is kept, so this holds the others' short tables for it."""
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,7 @@ class Finder:
 
     def note(self, file: ListedFile, dataset: Any) -> None:
         """Make the table of a dataset that is open."""
-        self.tables[file.path, file.version] = table = self._table(dataset)
-        if file.version is not None:
-            size = 512 + 2 * table.entries.nbytes
-            _handed_over.put((self._key, file.location, file.path, file.version), table, size)
+        _lately_noted.append(self._keep(file, self._table(dataset)))
 
     def locate(self, file: ListedFile, coords: Ints) -> Chunks | None:
         if not self.direct:
@@ -157,24 +157,27 @@ class Finder:
                 results.append(chunk.reshape(-1).view(np.uint8))
         return results
 
-    @property
-    def _key(self) -> Hashable:
-        return self.member, self.shape, self.chunks
+    def _key(self, file: ListedFile) -> Hashable:
+        return file.location or file.path, file.version, self.member, self.shape, self.chunks
 
     @property
     def _grid(self) -> Shape:
         return tuple(-(-size // part) for size, part in zip(self.shape, self.chunks, strict=True))
 
     def _table_of(self, file: ListedFile) -> _Table:
-        if (key := (file.path, file.version)) not in self.tables:
-            with turn():
-                with suppress(KeyError):
-                    self.tables[key] = _handed_over[self._key, file.location, *key]
-                if key not in self.tables:
-                    with opened(Recorder(file)) as handle:
-                        dataset = library().h5d.open(handle, encoded(self.member))
-                        self.tables[key] = self._table(dataset)
-        return self.tables[key]
+        if (table := self.tables.get((file.path, file.version))) is not None:
+            return table
+        with turn():
+            if (table := _tables.get(self._key(file))) is None:
+                with opened(Recorder(file)) as handle:
+                    table = self._table(library().h5d.open(handle, encoded(self.member)))
+            return self._keep(file, table)
+
+    def _keep(self, file: ListedFile, table: _Table) -> _Table:
+        self.tables[file.path, file.version] = table
+        if file.version is not None:
+            _tables[self._key(file)] = table
+        return table
 
     def _table(self, dataset: Any) -> _Table:
         axes, words = self.axes, array.array("Q")

@@ -1,7 +1,7 @@
 """An HDF5 file, opened with h5py for as short a time as will do.
 
-h5py reads through our ``File``, so it works on any store, takes no lock on the file, and shows which
-bytes it has looked at. Only what refers to other files needs it to open a path.
+h5py reads through our ``File``, so it works on any store, takes no lock on the file, and shows
+which bytes it has looked at. Only what refers to other files needs it to open a path.
 """
 
 import atexit
@@ -19,9 +19,12 @@ from npystream.io.formats._format import ListedFile
 
 REFUSALS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
 """What h5py raises for a file that it cannot make sense of."""
-_BLOCK = 16 << 10
-_MOST_BLOCKS = 256
+_LOCAL_AHEAD, _FIRST_AHEAD, _LATER_AHEAD = 4 << 10, 16 << 10, 512 << 10
+_FEW_BLOCKS = 4
 _MOST_LINKS = 16
+
+Blocks = list[tuple[int, bytes]]
+"""Ranges that were read ahead, each with its offset."""
 
 # h5py does one thing at a time anyway. It crashes if Python ends while a file object is open.
 _lock = threading.RLock()
@@ -60,8 +63,8 @@ _symbols = functools.cache(ctypes.PyDLL)
 class Recorder:
     """The file object that h5py reads. It notes each range, and the first error."""
 
-    def __init__(self, file: ListedFile, blocks: dict[int, bytes] | None = None) -> None:
-        self.file, self._blocks = file, {} if blocks is None else blocks
+    def __init__(self, file: ListedFile, blocks: Blocks | None = None) -> None:
+        self.file, self._blocks = file, [] if blocks is None else blocks
         self._position = 0
         self.ranges: list[tuple[int, int]] = []
         self.error: BaseException | None = None
@@ -86,18 +89,20 @@ class Recorder:
         return len(view)
 
     def read(self, start: int, stop: int) -> bytes:
-        """Return a range. Short ones come from blocks, since HDF5 makes many small reads."""
-        number, skip = divmod(start, _BLOCK)
-        if start == stop or skip + stop - start > _BLOCK:
-            return self.file.read(start, stop - start)
-        if (block := self._blocks.get(number)) is None:
-            if len(self._blocks) >= _MOST_BLOCKS:
-                self._blocks.clear()
-            first = start - skip
-            block = self._blocks[number] = self.file.read(
-                first, min(_BLOCK, self.file.size - first)
-            )
-        return block[skip : skip + stop - start]
+        """Return a range. HDF5 makes many small reads, so more is read than it asks for."""
+        file, blocks = self.file, self._blocks
+        for first, block in reversed(blocks):
+            if first <= start and stop <= first + len(block):
+                return block[start - first : stop - first]
+        ahead = _LOCAL_AHEAD * (not blocks)
+        if file.location is None:  # an index of chunks lies all over the file
+            ahead = _FIRST_AHEAD if len(blocks) < _FEW_BLOCKS else _LATER_AHEAD
+        if stop - start >= ahead:
+            return file.read(start, stop - start)
+        first = start - start % _LOCAL_AHEAD if stop - start + _LOCAL_AHEAD <= ahead else start
+        block = file.read(first, min(ahead, file.size - first))
+        blocks[:] = [*blocks[:_FEW_BLOCKS], *blocks[_FEW_BLOCKS:][-_FEW_BLOCKS:], (first, block)]
+        return block[start - first : stop - first]
 
 
 @contextmanager
@@ -133,8 +138,11 @@ def refusal(error: BaseException) -> FormatError:
 def _open(h5py: Any, source: Recorder | bytes) -> Any:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     if isinstance(source, Recorder):
-        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, source)
-        return h5py.h5f.open(b"file", h5py.h5f.ACC_RDONLY, access)
+        try:
+            access.set_fileobj_driver(h5py.h5fd.fileobj_driver, source)
+            return h5py.h5f.open(b"file", h5py.h5f.ACC_RDONLY, access)
+        finally:
+            access.close()
     # HDF5 refuses a file that the process has open with the other choice of locking.
     with suppress(OSError):
         return h5py.h5f.open(source, h5py.h5f.ACC_RDONLY, access)

@@ -112,6 +112,7 @@ def _parse_3(entries: dict[str, Any]) -> Metadata:
         outer, options = chunks, codecs[0][1]
         chunks = _lengths(options["chunk_shape"], 1, len(shape))
         sharding, codecs = _sharding(outer, chunks, options), _codecs_in_3(options["codecs"])
+    type_in_3(entries["data_type"], "<")  # one of variable length has a codec that is unknown too
     axes, order, codecs = _stages(codecs, len(shape))
     key = _key_in_3(entries["chunk_key_encoding"], len(shape))
     dtype = type_in_3(entries["data_type"], order)

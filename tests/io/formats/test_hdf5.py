@@ -138,7 +138,7 @@ def test_an_unwritten_contiguous_dataset_holds_its_fill_value(path, cpu, userblo
     with h5py.File(path, "w", userblock_size=userblock_size) as file:
         add(file, "x", shape=(3, 4), dtype=">i2", fillvalue=fill)
         add(file, "y", VALUES)
-    check_equal(oracle(path), np.full((3, 4), fill or 0, "i2"))
+    assert oracle(path).tolist() == [[fill or 0] * 4] * 3
     check_dataset(path, cpu)
 
 

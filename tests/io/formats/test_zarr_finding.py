@@ -85,10 +85,10 @@ def test_finding_nothing_gives_a_pattern_that_finds_the_stores(at, options):
 
 
 def test_a_store_is_told_by_its_metadata_and_not_by_its_name(folder, tmp_path):
-    shutil.copytree(folder / "a.zarr", tmp_path / "run[1]")
+    shutil.copytree(folder / "a.zarr", tmp_path / "run1[a]")
     shutil.copytree(folder / "b.zarr", tmp_path / "run2.npy")
     (tmp_path / "run3.zarr").mkdir()
-    check_equal(whole(tmp_path / "run[1]"), ARRAYS[0])
+    check_equal(whole(tmp_path / "run1[a]"), ARRAYS[0])
     check_equal(np.stack(list(ns.Files(f"{tmp_path}/run*"))), ARRAYS[:2])
 
 

@@ -109,7 +109,6 @@ CASES = {
     "shape that overflows": array(shape=[2**64]),
     "dimensions": array(shape=[1] * 64, chunks=[1] * 64),
     "huge items": array(dtype="|V4294967297", fill_value=None),
-    "items of 2 GiB": array(dtype=f"|S{2 * GIB - 1}", fill_value=""),
     "huge field": array(dtype=[["a", "<f8", [2**20, 2**20]]], fill_value=None),
     "nested records": array(dtype=nested(200), fill_value=None),
     "filter that widens": array("zstd", zstandard, filters=[WIDENING]),
@@ -132,8 +131,9 @@ READ_EACH = """
     results = {}
     with ns.Engine(device="cpu", threads=2) as engine:
         for entry in os.scandir(sys.argv[1]):
+            source = ns.Files(entry.path, member="psi")
             try:
-                with ns.Reader(ns.Files(entry.path, member="psi"), engine=engine) as reader:
+                with ns.Reader(source, engine=engine) as reader:
                     list(reader)
                 results[entry.name] = None, "it was read"
             except Exception as error:

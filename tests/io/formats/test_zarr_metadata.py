@@ -140,7 +140,7 @@ def test_a_records_fields_may_have_shapes(path):
     create(path, "V5", (3,), (3,), version=2)
     edit(path, dtype=[["a", ">i2", [2]], ["b", "|u1"]], fill_value=None)
     (path / "0").write_bytes(values.tobytes())
-    check_equal(whole(path), values)
+    check_equal(whole(path), values.astype(values.dtype.newbyteorder("=")))
     check_equal(whole(path, field="a"), values["a"])
 
 

@@ -91,7 +91,8 @@ def test_a_random_crop_is_the_same_in_both_members(files, engine):
     x = files.replace(region=ns.RandomCrop((3, 2)))
     with ns.Reader((x, x.replace(member="y")), batch_size=3, engine=engine) as reader:
         ((ours, partner),) = reader
-    wanted = np.stack([ARRAYS[k][box] for k, box in zip((0, 2, 3), ours.regions, strict=True)])
+    corners = zip((0, 2, 3), (box.start for box in ours.regions), strict=True)
+    wanted = np.stack([ARRAYS[k][row : row + 3, at : at + 2] for k, (row, at) in corners])
     check_equal(ours, wanted)
     check_equal(partner, -wanted)
 
