@@ -28,7 +28,7 @@ help:
 	@echo "make test-wide          run the tests of installation and of the heavy partners"
 	@echo "make test-all           run both"
 	@echo "make soak               run the long tests, streaming for SOAK_SECONDS"
-	@echo "make fuzz               fuzz the .npy, .npz and safetensors parsers, for FUZZ_SECONDS each"
+	@echo "make fuzz               fuzz the .npy, .npz, safetensors and Zarr parsers, for FUZZ_SECONDS each"
 	@echo "make lint               run ruff, mypy and import-linter"
 	@echo "make build              rebuild the C read loop in place"
 	@echo "make bench              compare with other loaders; BENCH_ARGS=--help lists the options"
@@ -58,6 +58,8 @@ fuzz: $(VENV)/.has-test $(VENV)/.has-atheris native
 	$(BIN)/python -m tests.fuzz.run npy build/fuzz $(FUZZ_SECONDS)
 	$(BIN)/python -m tests.fuzz.run npz build/fuzz $(FUZZ_SECONDS)
 	$(BIN)/python -m tests.fuzz.run safetensors build/fuzz $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz.run_zarr metadata build/fuzz $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz.run_zarr shard build/fuzz $(FUZZ_SECONDS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from npystream.io.reading._batch_layout import (
     piece_length,
     subdivide,
 )
-from npystream.io.reading._chunk_read import working_bytes
+from npystream.io.reading._chunk_read import check_chunks, working_bytes
 from npystream.io.reading._chunks import file_range, is_chunked, is_encoded, proof_of
 from npystream.io.reading._finish import Part, part_for
 from npystream.io.reading._native_plan import SAMPLE_BYTES, Proof
@@ -105,6 +105,10 @@ class FileGroup(ColumnGroup):
         self.most_samples, self._least_piece = self._limits.most_files, PIECE_BYTES
         chunked = [c.example for c in columns.values() if is_chunked(c.example)]
         self._chunk_bytes = max((working_bytes(each, self._limits) for each in chunked), default=0)
+        for column in columns.values():
+            # Otherwise such a batch would be refused first, and without its file's name.
+            if is_chunked(column.example) and column.schema.nbytes > ways.chunk_bytes:
+                check_chunks(column.example, ways, column.schema.path)
         encoded = not self._rows and any(is_encoded(c.example) for c in columns.values())
         self._decodes = encoded or bool(chunked)
         if self._rows:

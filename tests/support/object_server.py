@@ -69,7 +69,9 @@ class Handler(BaseHTTPRequestHandler):
         if "delimiter" in query:
             rests = (key.removeprefix(prefix).partition("/") for key in keys)
             folders = sorted({escape(prefix + name + slash) for name, slash, _ in rests if slash})
-            body = "".join(f"<CommonPrefixes><Prefix>{f}</Prefix></CommonPrefixes>" for f in folders)
+            body = "".join(
+                f"<CommonPrefixes><Prefix>{f}</Prefix></CommonPrefixes>" for f in folders
+            )
             return f"<ListBucketResult>{body}</ListBucketResult>".encode()
         body = "".join(
             f"<Contents><Key>{escape(key)}</Key><Size>{len(server.objects[key])}</Size>"

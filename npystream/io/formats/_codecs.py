@@ -139,7 +139,7 @@ def _call(function: str, data: Bytes, room: int, **options: object) -> Bytes:
 
 def _blosc(data: Bytes, room: int, codec: Codec) -> Data:
     # Blosc believes the length in its header.
-    size, block, length = struct.unpack_from("<3I", data, 4)
+    size, block, length = struct.unpack_from("<3I", data.data, 4)
     _require(16 <= length <= len(data) and 0 < block <= size <= room)
     _require(len(result := _call("blosc_decode", data[:length], size, numthreads=1)) == size)
     return result
@@ -151,7 +151,7 @@ def _lz4_block(data: Bytes, size: int) -> Bytes:
 
 
 def _lz4(data: Bytes, room: int, codec: Codec) -> Data:
-    (size,) = struct.unpack_from("<I", data)
+    (size,) = struct.unpack_from("<I", data.data)
     _require(size <= room)
     return _lz4_block(data[4:], size)
 
@@ -163,13 +163,13 @@ def _bitshuffle(data: Bytes, room: int, codec: Codec) -> Data:
 
 def _blocks(data: Bytes, room: int, codec: Codec) -> Data:
     """Undo HDF5's LZ4 and bitshuffle filters; see ``blocks`` in ``native/codecs.c``."""
-    size, block = struct.unpack_from(">QI", data)
+    size, block = struct.unpack_from(">QI", data.data)
     bits = codec.step is not Step.LZ4_BLOCKS
     unit, at = 8 * codec.item if bits else 1, 12
     _require(size <= room and block and not block % unit)
     out, whole = np.empty(size, np.uint8), size - size % unit
     for done in range(0, whole, block):
-        count, (length,) = min(block, whole - done), struct.unpack_from(">I", data, at)
+        count, (length,) = min(block, whole - done), struct.unpack_from(">I", data.data, at)
         packed, at = data[at + 4 : at + 4 + length], at + 4 + length
         _require(len(packed) == length)
         if codec.step is Step.BITSHUFFLE_ZSTD:
@@ -218,7 +218,7 @@ def _assign(values: Any, out: Any) -> None:
 
 
 def _packbits(data: Bytes, room: int, codec: Codec) -> Data:
-    (padding,) = struct.unpack_from("B", data)
+    (padding,) = struct.unpack_from("B", data.data)
     count = 8 * (len(data) - 1) - padding
     _require(padding < 8 and 0 <= count <= room)
     return np.unpackbits(data[1:], count=count)
@@ -240,8 +240,8 @@ _UNDO: dict[str, Callable[[Bytes, int, Codec], Data]] = {
     "shuffle": _shuffle,
     "fletcher32": partial(_checked, _fletcher32),
     "crc32c": partial(_checked, lambda body: (import_module("google_crc32c").value(body),)),
-    "crc32": partial(_checked, lambda body: (zlib.crc32(body),)),
-    "adler32": partial(_checked, lambda body: (zlib.adler32(body),)),
+    "crc32": partial(_checked, lambda body: (zlib.crc32(body.data),)),
+    "adler32": partial(_checked, lambda body: (zlib.adler32(body.data),)),
     "astype": partial(_numbers, _assign),
     "delta": partial(_numbers, lambda values, out: np.cumsum(values, out=out)),
     "fixedscaleoffset": partial(

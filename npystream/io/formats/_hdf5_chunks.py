@@ -27,13 +27,28 @@ from npystream.io.formats._hdf5_file import (
 )
 
 _NAMES = {
-    1: "deflate", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset",
-    307: "bzip2", 32000: "lzf", 32001: "blosc", 32004: "lz4", 32008: "bitshuffle",
-    32013: "zfp", 32015: "zstd", 32026: "blosc2",
+    1: "deflate",
+    2: "shuffle",
+    3: "fletcher32",
+    4: "szip",
+    5: "nbit",
+    6: "scaleoffset",
+    307: "bzip2",
+    32000: "lzf",
+    32001: "blosc",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    32015: "zstd",
+    32026: "blosc2",
 }
 _CODECS = {
-    1: "zlib", 3: "fletcher32", 32000: "lzf", 32001: "blosc",
-    32004: "lz4_blocks", 32015: "zstd",
+    1: "zlib",
+    3: "fletcher32",
+    32000: "lzf",
+    32001: "blosc",
+    32004: "lz4_blocks",
+    32015: "zstd",
 }
 _BITSHUFFLES = {0: "bitshuffle", 2: "bitshuffle_lz4", 3: "bitshuffle_zstd"}
 _BLOSC_SNAPPY = 3
@@ -153,7 +168,7 @@ class Finder:
                     results.append(refusal(error))
                     continue
                 chunk = np.zeros(self.parts, self.dtype)
-                chunk[(*map(slice, values.shape), ...)] = values
+                chunk[tuple(map(slice, values.shape))] = values
                 results.append(chunk.reshape(-1).view(np.uint8))
         return results
 

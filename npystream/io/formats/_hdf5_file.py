@@ -22,14 +22,27 @@ REFUSALS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowErro
 _LOCAL_AHEAD, _FIRST_AHEAD, _LATER_AHEAD = 4 << 10, 16 << 10, 512 << 10
 _FEW_BLOCKS = 4
 _MOST_LINKS = 16
+_EXIT_SECONDS = 5
 
 Blocks = list[tuple[int, bytes]]
 """Ranges that were read ahead, each with its offset."""
 
 # h5py does one thing at a time anyway. It crashes if Python ends while a file object is open.
 _lock = threading.RLock()
-atexit.register(lambda: _lock.acquire(timeout=5) and _lock.release())
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+
+
+@atexit.register
+def _await_open_file() -> None:
+    if _lock.acquire(timeout=_EXIT_SECONDS):
+        _lock.release()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def turn() -> threading.RLock:

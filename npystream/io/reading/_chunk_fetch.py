@@ -36,7 +36,7 @@ class Files(NamedTuple):
 
 @dataclass
 class Fetched:
-    """Chunks that are in ``encoded``, but for those that are absent, ``decoded`` or in ``errors``."""
+    """Chunks are in ``encoded``, unless they are absent, ``decoded`` or in ``errors``."""
 
     offsets: Ints
     lengths: Ints
@@ -134,7 +134,7 @@ class Fetch:
             located.append((some, folder, folder.below(found.names), found))
         room, whole = self._storage.chain.room, result.lengths == WHOLE
         wanted = np.where(whole, room + 1, np.maximum(result.lengths, 0))
-        for some, _, below, found in located if room > _LONGEST_GUESS and whole.any() else ():
+        for some, _, below, _ in located if room > _LONGEST_GUESS and whole.any() else ():
             files = np.arange(some.stop - some.start)
             sizes = below.read(
                 files, table_rows(files, 0, 0, 0, 0 * files), [bytearray()], stat=True

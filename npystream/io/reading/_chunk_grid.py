@@ -104,8 +104,9 @@ def boxes_in(
             axes.append(Axis(len(picks), -step, -out))
     for first in range(0, len(starts), count := _MOST_COPIES // len(sources) + 1):
         some = np.arange(first, min(first + count, len(starts)))
-        where = ((a[some, None] + b).reshape(-1) for a, b in ((starts, sources), (places, outputs)))
-        boxes = Boxes(some.repeat(len(sources)), *where, tuple(axes), item, listed)  # type: ignore[call-arg]
+        begins = (starts[some, None] + sources).reshape(-1)
+        targets = (places[some, None] + outputs).reshape(-1)
+        boxes = Boxes(some.repeat(len(sources)), begins, targets, tuple(axes), item, listed)
         if len(members) == 1:
             yield from ((members[0], part) for part in _bounded(members[0], boxes))
             continue
@@ -141,11 +142,12 @@ def _bounded(member: StoredArray, boxes: Boxes) -> Iterator[Boxes]:
     (length, step, out), stride = boxes.axes[number], storage.strides[axis]
     middle = int(boxes.starts[0]) // stride % member.shape[axis] + length // 2 * (step // stride)
     # Where it can be, the cut is at the edge of a chunk.
-    cut = length // 2 - middle % storage.shape[axis] // (step // stride) or length // 2
-    for first, last in ((0, cut := cut if cut > 0 else length // 2), (cut, length)):
+    back = middle % storage.shape[axis] // (step // stride)
+    cut = length // 2 - back if back < length // 2 else length // 2
+    for first, last in ((0, cut), (cut, length)):
         axes = (*boxes.axes[:number], Axis(last - first, step, out), *boxes.axes[number + 1 :])
-        moved = {"starts": boxes.starts + first * step, "places": boxes.places + first * out}
-        yield from _bounded(member, boxes._replace(axes=axes, **moved))  # type: ignore[arg-type]
+        starts, places = boxes.starts + first * step, boxes.places + first * out
+        yield from _bounded(member, boxes._replace(starts=starts, places=places, axes=axes))
 
 
 def copies_for(member: StoredArray, boxes: Boxes, files: Ints) -> Copies:
@@ -260,4 +262,5 @@ def present_users(copies: Copies) -> Ints:
 def _counting(counts: Ints) -> Ints:
     """Return ``range(n)`` for each count, end to end."""
     ends = counts.cumsum()
-    return np.arange(ends[-1]) - (ends - counts).repeat(counts)
+    found: Ints = np.arange(ends[-1]) - (ends - counts).repeat(counts)
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 from npystream._typing import Bytes, Ints
 from npystream.errors import FormatError, LimitError
 from npystream.io import native
-from npystream.io.formats._chunked import ABSENT, about
+from npystream.io.formats._chunked import ABSENT, Chunked, about
 from npystream.io.formats._codec_libraries import NativeChain, native_chain
 from npystream.io.formats._format import StoredArray
 from npystream.io.reading._chunk_fetch import Fetch, Files
@@ -25,9 +25,11 @@ from npystream.io.reading._chunk_grid import (
 from npystream.io.reading._decoded_chunks import DecodedChunks, Entry
 from npystream.io.reading._sample_read import SampleRead
 from npystream.io.storage._store import Store
+from npystream.io.storage._ways import Ways
 
 _LOCAL_ROUND = 4 << 20
 _MOST_PER_ROUND = 4096
+_OVER_BUDGET = "more than half of host_memory"
 _NO_BYTES = np.empty(0, np.uint8)
 
 Acquire = Callable[[int], Bytes]
@@ -50,6 +52,21 @@ def working_bytes(stored: StoredArray, store: Store) -> int:
     """Return about how much memory a worker needs to read from a chunked array."""
     largest = max(chunks_of(member).chain.widest for member in members_of(stored))
     return min(_round_bytes(store), stored.nbytes) + 3 * min(largest, store.ways.chunk_bytes)
+
+
+def check_chunks(stored: StoredArray, ways: Ways, path: str | None) -> None:
+    """Refuse an array whose chunks the budget cannot hold."""
+    for storage in map(chunks_of, members_of(stored)):
+        if storage.chain.widest > ways.chunk_bytes:
+            raise _too_large(storage, _OVER_BUDGET, path)
+
+
+def _too_large(storage: Chunked, cause: str, path: str | None) -> LimitError:
+    text = (
+        f"a chunk takes {storage.chain.widest:,} bytes, {cause}; raise Engine(host_memory=...) if "
+        "the machine has room, or write the array with smaller chunks"
+    )
+    return LimitError(about(storage.name, text), path=path)
 
 
 def read_chunked(
@@ -96,7 +113,7 @@ class _Copying:
         copies, limit = self._copies, self._files.store.ways.chunk_bytes
         chunks = np.arange(len(copies.numbers))
         if self._storage.chain.widest > limit:
-            self._too_large(chunks, f"more than half of host_memory, which is {limit:,}")
+            self._too_large(chunks, _OVER_BUDGET)
         elif sharing is None or not sharing.kept.limit:
             self._decode_all(chunks)
         else:
@@ -120,8 +137,8 @@ class _Copying:
             self._copy_from(others, wait=False)
             some, done = missing[first : first + self._per_round], threading.Event()
             try:
-                asked = ([values[k] for k in some] for values in (keys, present, users))
-                claimed = zip(some, sharing.kept.claim(*asked, nbytes, done), strict=True)  # type: ignore[call-arg, arg-type]
+                asked = [(keys[k], present[k], users[k]) for k in some]
+                claimed = zip(some, sharing.kept.claim(asked, nbytes, done), strict=True)
                 entries = {k: entry for k, entry in claimed if entry is not None}
                 others |= {k: entry for k, entry in entries.items() if entry.done is not done}
                 if own := [k for k in some if k not in others]:
@@ -215,21 +232,16 @@ class _Copying:
         copies, sizes = self._copies, (self._storage.chain.nbytes, self._storage.chain.room)
         table, rows[:, 4] = copies.of(chunks)
         faults = np.empty(len(rows), np.int64)
-        boxes = table, copies.steps, copies.item
         native.extension.decode_chunks(
-            *chain, *sizes, encoded, rows, kept, *boxes, self._out, faults
+            *chain, *sizes, encoded, rows, kept, table, copies.steps, copies.item, self._out, faults
         )
         return faults
 
     def _too_large(self, chunks: Ints, cause: str) -> None:
-        text = (
-            f"a chunk takes {self._storage.chain.widest:,} bytes, {cause}; raise "
-            "Engine(host_memory=...) if the machine has room, or write the array with smaller chunks"
-        )
         store, numbers = self._files[:2]
         for k in chunks.tolist():
             path = store.path(int(numbers[self._copies.files[k]]))
-            self._fail(k, LimitError(about(self._storage.name, text), path=path))
+            self._fail(k, _too_large(self._storage, cause, path))
 
     def _fail(self, chunk: int, error: BaseException) -> None:
         first, last = self._copies.edges[chunk : chunk + 2]

@@ -41,18 +41,16 @@ class DecodedChunks:
             return list(map(self._take, keys, present))
 
     def claim(
-        self,
-        keys: Sequence[Hashable],
-        present: Sequence[int],
-        users: Sequence[int],
-        nbytes: int,
-        done: threading.Event,
+        self, asked: Sequence[tuple[Hashable, int, int]], nbytes: int, done: threading.Event
     ) -> list[Entry | None]:
-        """Like :meth:`find`, but add the chunks that others will use, with the caller's ``done``."""
+        """Like :meth:`find`, but add the chunks that others will use, for the caller to decode.
+
+        ``asked`` has each one's key, the samples that claim it now, and all that use it.
+        """
         found, nbytes = [], nbytes + ENTRY_BYTES
         with self._lock:
             entries = self._entries
-            for key, here, everywhere in zip(keys, present, users, strict=True):
+            for key, here, everywhere in asked:
                 entry = self._take(key, here)
                 if entry is None and here < everywhere and nbytes <= self.limit:
                     while self._held + nbytes > self.limit:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from npystream._typing import Bytes, Ints, Shape
 from npystream.io.formats._format import StoredArray, Strided, dense_strides
 from npystream.io.reading._batch_layout import LARGE_SAMPLE, PIECE_BYTES
-from npystream.io.reading._chunk_read import working_bytes
+from npystream.io.reading._chunk_read import check_chunks, working_bytes
 from npystream.io.reading._chunks import (
     checksums_for,
     is_chunked,
@@ -118,6 +118,8 @@ class ItemRead(Loadable):
         self.opened, self.stored, self.options = opened, stored, options
         self.read, shift = options.read_for(stored, opened.file.path)
         self.start = origin(stored) + shift
+        if is_chunked(stored) and self.read.nbytes:
+            check_chunks(stored, opened.store.ways, opened.file.path)
         self.nbytes = size = step = self.read.padded_nbytes
         if size > LARGE_SAMPLE:
             unit = Group(self.read, stored, _FIRST, _FIRST, _FIRST + self.start).unit

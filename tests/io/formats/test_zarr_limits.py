@@ -109,6 +109,7 @@ CASES = {
     "shape that overflows": array(shape=[2**64]),
     "dimensions": array(shape=[1] * 64, chunks=[1] * 64),
     "huge items": array(dtype="|V4294967297", fill_value=None),
+    "items of 2 GiB": array(dtype=f"|S{2 * GIB - 1}", fill_value=""),
     "huge field": array(dtype=[["a", "<f8", [2**20, 2**20]]], fill_value=None),
     "nested records": array(dtype=nested(200), fill_value=None),
     "filter that widens": array("zstd", zstandard, filters=[WIDENING]),
