@@ -1,8 +1,11 @@
 """Pair a window of past weather with the weather at a lead time, stacked and normalised.
 
 Each archive holds one year, with an array for each variable: (time, latitude, longitude).
+``python climate.py zarr`` keeps each year in a Zarr group instead, which changes only the pattern
+that is read. That needs ``pip install "npystream[zarr]"``, and ``zarr`` to write the data.
 """
 
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,18 +18,33 @@ HISTORY = 4  # time steps in each input
 LEAD = 6  # time steps from an input's last to its target
 CLIMATE = {"t2m": (280, 1), "u10": (0, 0.5), "v10": (0, 0.5), "z500": (55_000, 300)}
 VARIABLES = ["t2m", "u10", "z500"]  # the others are not read
+CHUNK = (8, 16, 16)  # of the Zarr arrays
 
 Moments = tuple[np.ndarray, np.ndarray]
 
 
-def write_years(folder: Path) -> None:
-    rng = np.random.default_rng(0)
+def save_zarr(path: Path, **fields: np.ndarray) -> None:
+    import zarr
+
+    group = zarr.create_group(path)
+    for name, values in fields.items():
+        group.create_array(name, data=values, chunks=CHUNK)
+
+
+SAVE = {"npz": np.savez, "zarr": save_zarr}
+
+
+def write_years(folder: Path, suffix: str) -> dict[str, np.ndarray]:
+    """Write the years, and return the chosen variables of each path."""
+    rng, years = np.random.default_rng(0), {}
     for year, steps in ((2020, 61), (2021, 60)):
         fields = {
             name: level + step * rng.standard_normal((steps, 16, 32), np.float32).cumsum(axis=0)
             for name, (level, step) in CLIMATE.items()
         }
-        np.savez(folder / f"{year}.npz", **fields)
+        SAVE[suffix](path := folder / f"{year}.{suffix}", **fields)
+        years[str(path)] = np.stack([fields[name] for name in VARIABLES], dtype=np.float64)
+    return years
 
 
 def sums(batch: ns.Batch, rng: np.random.Generator) -> np.ndarray:
@@ -35,9 +53,8 @@ def sums(batch: ns.Batch, rng: np.random.Generator) -> np.ndarray:
     return np.stack([values.mean(axis=(2, 3)), np.square(values).mean(axis=(2, 3))], axis=1)
 
 
-def moments_of(folder: Path) -> Moments:
+def moments_of(steps: ns.Rows) -> Moments:
     """Return each variable's mean and standard deviation."""
-    steps = ns.Rows(folder, member=VARIABLES)
     with ns.Reader(steps, batch_size=32, transform=sums, device="cpu") as reader:
         mean, square = sum(batch.numpy().sum(axis=0) for batch in reader) / len(steps)
     return mean.astype(np.float32), np.sqrt(square - mean**2).astype(np.float32)
@@ -54,23 +71,18 @@ def normalise(
     return pair
 
 
-def forecasts(folder: Path, moments: Moments, device: str = "auto") -> ns.Reader:
+def forecasts(steps: ns.Rows, moments: Moments, device: str = "auto") -> ns.Reader:
     """Return a reader of (inputs, targets). No pair spans two files."""
-    years = ns.Rows(folder, member=VARIABLES)
-    inputs = years.replace(rows=np.s_[:-LEAD], window=HISTORY, stride=1)  # variable, time, lat, lon
-    targets = years.replace(rows=np.s_[HISTORY - 1 + LEAD :])  # variable, lat, lon
+    inputs = steps.replace(rows=np.s_[:-LEAD], window=HISTORY, stride=1)  # variable, time, lat, lon
+    targets = steps.replace(rows=np.s_[HISTORY - 1 + LEAD :])  # variable, lat, lon
     transform = partial(normalise, moments)
     return ns.Reader(
         (inputs, targets), batch_size=8, shuffle=True, transform=transform, device=device
     )
 
 
-def check(folder: Path, reader: ns.Reader) -> int:
+def check(years: dict[str, np.ndarray], reader: ns.Reader) -> int:
     """Compare an epoch with NumPy, and return its number of samples."""
-    years = {}
-    for path in folder.glob("*.npz"):
-        with np.load(path) as archive:
-            years[str(path)] = np.stack([archive[name] for name in VARIABLES]).astype(np.float64)
     every, axes = np.concatenate(list(years.values()), axis=1), (1, 2, 3)
     mean, deviation = every.mean(axes, keepdims=True), every.std(axes, keepdims=True)
     years = {path: (year - mean) / deviation for path, year in years.items()}
@@ -85,12 +97,12 @@ def check(folder: Path, reader: ns.Reader) -> int:
     return count
 
 
-def main(device: str = "auto") -> None:
+def main(device: str = "auto", suffix: str = "npz") -> None:
     with tempfile.TemporaryDirectory(prefix="npystream-climate-") as name:
-        folder, errors = Path(name), []
-        write_years(folder)
-        with forecasts(folder, moments_of(folder), device) as reader:
-            print(f"{check(folder, reader)} pairs match NumPy")
+        years, errors = write_years(Path(name), suffix), []
+        steps = ns.Rows(name, pattern=f"*.{suffix}", member=VARIABLES)
+        with forecasts(steps, moments_of(steps), device) as reader:
+            print(f"{check(years, reader)} pairs match NumPy")
             for inputs, targets in reader:
                 # The baseline that a model must beat: the weather stays as it is.
                 forecast = inputs.data[:, :, -1]
@@ -100,4 +112,6 @@ def main(device: str = "auto") -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] not in ([], ["npz"], ["zarr"]):
+        sys.exit("usage: climate.py [npz | zarr]")
+    main("auto", *sys.argv[1:])

@@ -39,7 +39,7 @@ async def report(folder: Path, device: str) -> None:
 
 
 def main(device: str = "auto") -> None:
-    with tempfile.TemporaryDirectory(prefix="npystream-mri-") as name:
+    with tempfile.TemporaryDirectory(prefix="npystream-crops-") as name:
         write_patients(Path(name))
         asyncio.run(report(Path(name), device))
 

@@ -1,12 +1,14 @@
-"""The examples that need only NumPy give the samples that they claim to."""
+"""The examples that need no heavy partner give the samples that they claim to."""
 
 import re
 from collections import Counter
 
+import h5py
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+import npystream as ns
 from tests.support.processes import example
 
 
@@ -25,25 +27,29 @@ def test_ptychography_keeps_the_lit_positions_and_each_scan_on_one_side(tmp_path
     assert (len(training), len(validation), training & validation) == (4, 1, set())
 
 
-def test_each_climate_window_is_normalised_and_paired_with_its_lead_time(tmp_path, device):
+@pytest.mark.parametrize("suffix", ["npz", "zarr"])
+def test_each_climate_window_is_normalised_and_paired_with_its_lead_time(tmp_path, device, suffix):
     climate = example("climate")
-    climate.write_years(tmp_path)
-    with climate.forecasts(tmp_path, climate.moments_of(tmp_path), device) as reader:
-        assert climate.check(tmp_path, reader) == 61 + 60 - 2 * (climate.HISTORY - 1 + climate.LEAD)
+    years = climate.write_years(tmp_path, suffix)
+    assert [path.is_dir() for path in tmp_path.iterdir()] == [suffix == "zarr"] * 2
+    steps = ns.Rows(tmp_path, pattern=f"*.{suffix}", member=climate.VARIABLES)
+    with climate.forecasts(steps, climate.moments_of(steps), device) as reader:
+        assert climate.check(years, reader) == 61 + 60 - 2 * (climate.HISTORY - 1 + climate.LEAD)
 
 
 def test_the_climate_check_notices_a_wrong_mean(tmp_path):
     climate = example("climate")
-    climate.write_years(tmp_path)
-    mean, deviation = climate.moments_of(tmp_path)
-    reader = climate.forecasts(tmp_path, (mean + deviation / 100, deviation), "cpu")
+    years, steps = climate.write_years(tmp_path, "npz"), ns.Rows(tmp_path, member=climate.VARIABLES)
+    mean, deviation = climate.moments_of(steps)
+    reader = climate.forecasts(steps, (mean + deviation / 100, deviation), "cpu")
     with reader, pytest.raises(AssertionError):
-        climate.check(tmp_path, reader)
+        climate.check(years, reader)
 
 
-def test_climate_persistence_errs_as_a_random_walk_does(capsys):
+@pytest.mark.parametrize("suffix", ["npz", "zarr"])
+def test_climate_persistence_errs_as_a_random_walk_does(capsys, suffix):
     climate = example("climate")
-    climate.main("cpu")
+    climate.main("cpu", suffix)
     variance = 61 / 2  # of a walk of unit steps, over a year
     error = float(capsys.readouterr().out.split()[-1])
     assert error == pytest.approx(climate.LEAD / variance, rel=0.1)
@@ -92,15 +98,15 @@ def corner_of(crop, volume):
     return corner
 
 
-def test_mri_image_and_mask_get_the_same_crop_and_a_new_one_each_epoch(tmp_path, device):
-    mri = example("mri")
-    mri.write_patients(tmp_path)
+def test_image_and_mask_get_the_same_crop_and_a_new_one_each_epoch(tmp_path, device):
+    crops = example("crops")
+    crops.write_patients(tmp_path)
     corners = [{}, {}]
-    with mri.crops(tmp_path, device) as reader:
+    with crops.crops(tmp_path, device) as reader:
         for epoch in corners:
             for batch in reader:
                 images, masks = batch["image"].numpy(), batch["mask"].numpy()
-                assert (images.dtype, masks.dtype, images.shape[1:]) == ("f4", "?", mri.CROP)
+                assert (images.dtype, masks.dtype, images.shape[1:]) == ("f4", "?", crops.CROP)
                 for path, image, mask in zip(batch["image"].paths, images, masks, strict=True):
                     with np.load(path) as archive:
                         epoch[path] = corner_of(image, archive["image"])
@@ -109,7 +115,44 @@ def test_mri_image_and_mask_get_the_same_crop_and_a_new_one_each_epoch(tmp_path,
     assert corners[0] != corners[1]
 
 
-def test_mri_reports_bright_voxels_under_the_mask(capsys):
-    example("mri").main("cpu")
+def test_crops_report_bright_voxels_under_the_mask(capsys):
+    example("crops").main("cpu")
     means = re.findall(r"(\d+) in the mask, (\d+) out", capsys.readouterr().out)
     np.testing.assert_allclose(np.array(means, int), [[700, 300]] * 6, atol=10)
+
+
+def test_mri_reconstructs_each_slice_once_from_the_kspace_that_h5py_reads(tmp_path, device):
+    mri = example("mri")
+    mri.write_volumes(tmp_path)
+    volumes = {}
+    for path in sorted(tmp_path.iterdir()):
+        with h5py.File(path) as volume:
+            volumes[str(path)] = volume["kspace"][...]
+    assert [kspace.shape[:2] for kspace in volumes.values()] == mri.VOLUMES
+    with mri.slices(tmp_path, device) as reader:
+        places, batches = mri.check(reader), [step["kspace"] for step in reader]
+    assert sorted(places) == [(path, k) for path in volumes for k in range(len(volumes[path]))]
+    for batch in batches:
+        assert batch.dtype == np.complex64
+        for path, row, padded in zip(batch.paths, batch.rows, batch.numpy(), strict=True):
+            stored = volumes[path][row]
+            np.testing.assert_array_equal(padded[: len(stored)], stored, strict=True)
+            assert not padded[len(stored) :].any()
+
+
+def test_the_mri_check_notices_a_lost_phase(tmp_path):
+    mri = example("mri")
+    mri.write_volumes(tmp_path)
+    with h5py.File(min(tmp_path.iterdir()), "r+") as volume:
+        volume["kspace"][3, 0] = np.abs(volume["kspace"][3, 0]).astype(np.complex64)
+    with mri.slices(tmp_path, "cpu") as reader, pytest.raises(AssertionError):
+        mri.check(reader)
+
+
+def test_mri_draws_a_body_with_a_bright_spot(capsys):
+    mri = example("mri")
+    mri.main("cpu")
+    matched, _, *picture = capsys.readouterr().out.splitlines()
+    assert matched.startswith(f"{sum(slices for slices, _ in mri.VOLUMES)} images match")
+    counts = Counter("".join(picture))
+    assert 0 < counts["#"] < counts["+"] < counts.total()

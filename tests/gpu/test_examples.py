@@ -14,7 +14,7 @@ def figures(name, device, capsys):
     return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", capsys.readouterr().out)]
 
 
-@pytest.mark.parametrize(("name", "last_digit"), [("climate", 0.01), ("mri", 1)])
+@pytest.mark.parametrize(("name", "last_digit"), [("climate", 0.01), ("crops", 1)])
 def test_an_example_computes_in_cupy_what_it_does_in_numpy(kernels, gpu, capsys, name, last_digit):
     expected = figures(name, "cpu", capsys)
     assert expected
