@@ -129,7 +129,7 @@ class Files(_Listed):
 
     Args:
         where: A file, a directory, a glob, a ``FileList``, or a sequence of paths in order; or
-            a ``Remote``, or a sequence of those.
+            a ``Remote``, or a sequence of those. A Zarr store counts as one file.
         pattern: What to look for in a directory and below it: by default ``"*.npy"``, or
             ``"*.npz"`` when ``member`` is given.
         exclude: A glob, or several, of files to leave out. It is matched against a file's name or,
@@ -137,9 +137,11 @@ class Files(_Listed):
         sort: ``"natural"`` compares runs of digits as numbers. ``"text"`` does not, and is the
             order of a search by default. A list keeps its own order by default.
         format: A ``Raw`` for files of bare values, or a function of the path that returns one,
-            called on any thread. Other files are told by their first bytes.
-        member: The array to take from each file that holds several; or a list of arrays of one
-            type and shape, which are stacked on a new first axis of the sample.
+            called on any thread. Other files are told by their content: ``.npy``, ``.npz``,
+            safetensors, HDF5 or Zarr.
+        member: The array to take from each file that holds several, by its name or its path in an
+            HDF5 file or Zarr group; or a list of arrays of one type and shape, which are stacked
+            on a new first axis of the sample.
         field: The field to take from a record type, as a contiguous array.
         region: The part of each sample to read: slices, integers, ``...`` and at most one list,
             whose axis stays in place; a ``Box``; or a ``RandomCrop``. Or a function
@@ -190,7 +192,8 @@ class Rows(_Listed):
     """A source in which each index of axis 0 is a sample, running on across files.
 
     A reader reads every file's header when it starts. The other options are those of ``Files``,
-    and apply to each sample.
+    and apply to each sample. Where rows share compressed chunks, as in HDF5 and Zarr, shuffle
+    with ``Blocks`` unless the decoded arrays fit in half of the engine's ``host_memory``.
 
     Args:
         where: What ``Files`` takes; or an array that is not of text, or an ``np.memmap``.

@@ -57,7 +57,7 @@ class Engine:
         direct: Whether to bypass the page cache, where the file system allows it.
         mmap: Whether to copy from mapped files. By default, rows and crops are while they are
             cached and local; that installs a handler for SIGBUS.
-        max_header: The longest header that is parsed.
+        max_header: The longest header, or Zarr metadata file, that is parsed.
         max_upload: The largest item of bytes or stream, and the most that one may inflate to.
     """
 
@@ -125,10 +125,12 @@ class Engine:
 
         Args:
             item: A path; bytes or a NumPy array, which must not change until this returns; an
-                async file; or an async iterable of bytes.
+                async file; or an async iterable of bytes. HDF5 and Zarr are read only from a path
+                or a ``Remote``.
 
         Raises:
-            LimitError: The item is past ``max_header`` or, if bytes or a stream, ``max_upload``.
+            LimitError: The item is past ``max_header`` or, if bytes or a stream, ``max_upload``;
+                or one of its chunks takes more than half of ``host_memory``.
         """
         options = SampleOptions.checked(
             member=member, field=field, region=region, view=view, dtype=dtype, format=format
@@ -150,8 +152,9 @@ class Engine:
     ) -> dict[str, Tensor]:
         """Read ``members``, or else every array, of what :meth:`load` takes, opening it once.
 
-        An array with no name, as in an ``.npy`` file, is ``"arr_0"``. For bytes and streams,
-        ``max_upload`` also limits the arrays' total size.
+        An array with no name, as in an ``.npy`` file, is ``"arr_0"``. Those of an HDF5 file or
+        a Zarr group go by their paths. For bytes and streams, ``max_upload`` also limits the
+        arrays' total size.
         """
         names = None if members is None or isinstance(members, str) else list(members)
         if members is not None and (names is None or not all(isinstance(n, str) for n in names)):

@@ -26,7 +26,10 @@ class ReaderStats:
     consumer_wait: float
     """Seconds for which the caller waited for a batch."""
     transport: str
-    """``"host"`` or ``"pinned"``; ``"none"`` before the reader has started."""
+    """The ways taken, joined by ``+``, as in ``"host+mmap"``; ``"none"`` before the start.
+
+    It ends with ``h5py`` if that library has read any values.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
