@@ -109,7 +109,7 @@ def bench(
         ),
     ] = None,
 ) -> None:
-    """Measure how fast array files stream, beside np.load, and name the bottleneck."""
+    """Measure how fast array files stream, beside NumPy, h5py or zarr, and name the bottleneck."""
     refuse_surplus(context)
     own = {"--member": member, "--pattern": pattern, "--raw": raw}
     if path is None and (given := [name for name, value in own.items() if value is not None]):
@@ -154,7 +154,7 @@ def bench(
             tuned=tune,
             traced=bool(trace),
         )
-    for warning in result.local.warnings if result.local else ():
+    for warning in result.warnings:
         complain("warning", warning)
     (print_json if as_json else print_table)(result)
     if trace:

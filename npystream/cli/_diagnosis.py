@@ -11,7 +11,7 @@ STAGES = {
     "schedule": "planning and handing out work",
     "read": "reading files",
     "parse": "parsing and checking headers",
-    "finish": "inflating, swapping, reordering",
+    "finish": "decoding, swapping, reordering",
     "copy": "copies to the GPU under way",
     "wait": "the consumer waiting for a batch",
     "step": "the consumer's own work",
@@ -24,6 +24,10 @@ _REMEDIES = {
     "read": "more cores, or fewer and larger files",
     "parse": "fewer and larger files, with equal headers",
     "finish": "storing the arrays uncompressed, in C order and native byte order",
+}
+_CHUNK_REMEDIES = _REMEDIES | {
+    "read": "more cores, or fewer and larger chunks",
+    "finish": "more cores, a faster codec such as LZ4, or chunks that match the samples",
 }
 
 
@@ -38,14 +42,18 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """The shares are of a timed pass: how much of it each limit would take by itself."""
+    """The shares are of a timed pass: how much of it each limit would take by itself.
+
+    ``read`` is ``None`` for arrays in chunks, and ``h5py`` says whether that read any.
+    """
 
     consumer: float
-    read: float
+    read: float | None
     link: float
     memory: float
     cached: bool
     stages: Mapping[str, Stage]
+    h5py: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ def self_times(events: Iterable[Event]) -> dict[str, Stage]:
 
 def diagnose(found: Evidence) -> Bottleneck:
     """Blame the limit that explains most of a pass or, if none is near, the costliest stage."""
-    nearest = max(found.consumer, found.link, found.read, _NEAR)
+    nearest = max(found.consumer, found.link, found.read or 0, _NEAR)
     if found.consumer == nearest or (nearest == _NEAR and found.consumer >= 0.5):
         reason = f"its own steps take {found.consumer:.0%} of the time"
         return Bottleneck("consumer", reason, "a faster step, which gains more than faster loading")
@@ -94,15 +102,21 @@ def diagnose(found: Evidence) -> Bottleneck:
     if found.memory >= _NEAR:
         reason = f"the stream runs at {found.memory:.0%} of a bare memory copy"
         return Bottleneck("CPU", reason, "more cores, or fewer bytes with region=")
+    if found.h5py:
+        reason = "h5py reads these arrays for npystream, on one thread at a time"
+        advice = "saving them again as plain datasets, with no filter or one such as Zstandard"
+        return Bottleneck("CPU", reason, advice)
     work = {name: stage for name, stage in found.stages.items() if name in _REMEDIES}
     busy = sum(stage.cpu_seconds for stage in work.values())
     read = work.get("read", Stage(0, 0, 0))
     if not found.cached and read.seconds - read.cpu_seconds > busy:
-        reason = f"workers mostly wait for reads, at {found.read:.0%} of bare reads' rate"
+        reason = "workers mostly wait for reads"
+        if found.read is not None:
+            reason += f", at {found.read:.0%} of bare reads' rate"
         return Bottleneck("storage", reason, "more reads in flight: threads, prefetch, or --tune")
     if not busy:
         return Bottleneck("CPU", "no ceiling is near and no stage stands out", "more data to time")
     name = max(work, key=lambda name: work[name].cpu_seconds)
     share = work[name].cpu_seconds / busy
     reason = f"no ceiling is near, and '{name}' takes {share:.0%} of the workers' CPU time"
-    return Bottleneck("CPU", reason, _REMEDIES[name])
+    return Bottleneck("CPU", reason, (_CHUNK_REMEDIES if found.read is None else _REMEDIES)[name])

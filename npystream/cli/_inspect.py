@@ -2,9 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from rich import box
@@ -35,6 +35,19 @@ _MOST_SHAPES_APART = 4
 _WIDEST_NAME = 60
 
 
+class _Entry(NamedTuple):
+    """The arrays of one member name, type, shape and layout."""
+
+    member: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    arrays: int
+    data_bytes: int
+    chunks: tuple[int, ...] | None = None
+    way: tuple[tuple[str, ...], bool] | None = None
+    """The codecs, and whether h5py reads them; ``None`` in a format that has no chunks."""
+
+
 def inspect(
     context: typer.Context,
     path: Annotated[
@@ -47,7 +60,7 @@ def inspect(
     store_options: StoreOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Sum up the types and shapes in array files, and list the bad and the odd ones."""
+    """Sum up the types, shapes and chunks in array files, and list the bad and the odd ones."""
     refuse_surplus(context)
     given = checked_format(parse_raw(raw))
     where = locate(path, store_options) or path
@@ -72,6 +85,11 @@ def _print_report(survey: Survey, unnatural: tuple[str, str] | None) -> None:
     if survey.arrays:
         _print_types(console, survey.dtypes)
         _print_shapes(console, survey.shapes)
+    if by_h5py := sum(
+        part.arrays for total in survey.shapes for part in total.layouts if part.h5py
+    ):
+        note = f"h5py reads {_count(by_h5py, 'array')} for npystream, on one thread at a time\n"
+        console.print(note)
     _print_files(console, "Odd", survey.odd)
     _print_files(console, "Bad", survey.bad)
     if unnatural:
@@ -135,30 +153,50 @@ def _print_types(console: Console, totals: list[TypeTotal]) -> None:
 
 
 def _print_shapes(console: Console, totals: list[ShapeTotal]) -> None:
-    families: dict[tuple[str | None, str, int], list[ShapeTotal]] = defaultdict(list)
-    for total in totals:
-        families[total.member, total.dtype, len(total.shape)].append(total)
-    groups: list[list[ShapeTotal]] = []
+    families: dict[Hashable, list[_Entry]] = defaultdict(list)
+    for entry in (entry for total in totals for entry in _entries(total)):
+        unchunked = entry.chunks is None
+        families[entry.member, entry.dtype, len(entry.shape), unchunked, entry.way].append(entry)
+    groups: list[list[_Entry]] = []
     for family in families.values():
-        groups += [family] if len(family) > _MOST_SHAPES_APART else [[total] for total in family]
-    groups.sort(key=lambda group: -sum(total.arrays for total in group))
+        groups += [family] if len(family) > _MOST_SHAPES_APART else [[entry] for entry in family]
+    groups.sort(key=lambda group: -sum(entry.arrays for entry in group))
     rows = [
         [
             _clip(group[0].member or ""),
             _clip(group[0].dtype),
-            _span([total.shape for total in group]),
-            f"{sum(total.arrays for total in group):,}",
-            decimal(sum(total.data_bytes for total in group)),
+            _span({entry.shape for entry in group}),
+            f"{sum(entry.arrays for entry in group):,}",
+            decimal(sum(entry.data_bytes for entry in group)),
+            *_layout_cells(group),
         ]
         for group in groups
     ]
-    _print_table(console, ["member", "type", "shape", "arrays", "bytes"], rows)
+    headings = ["member", "type", "shape", "arrays", "bytes", "chunks", "codecs", "read by"]
+    _print_table(console, headings, rows)
 
 
-def _span(shapes: list[tuple[int, ...]]) -> str:
+def _entries(total: ShapeTotal) -> Iterator[_Entry]:
+    form, arrays, nbytes = (total.member, total.dtype, total.shape), total.arrays, total.data_bytes
+    for part in total.layouts:
+        yield _Entry(*form, part.arrays, part.data_bytes, part.chunks, (part.codecs, part.h5py))
+        arrays, nbytes = arrays - part.arrays, nbytes - part.data_bytes
+    if arrays:
+        yield _Entry(*form, arrays, nbytes)
+
+
+def _layout_cells(group: list[_Entry]) -> list[str]:
+    if group[0].way is None:
+        return ["", "", ""]
+    codecs, h5py = group[0].way
+    chunks = {entry.chunks for entry in group if entry.chunks is not None}
+    return [_span(chunks) if chunks else "none", ", ".join(codecs) or "none", "h5py" * h5py]
+
+
+def _span(shapes: set[tuple[int, ...]]) -> str:
     """Spell shapes of one rank as the range of each axis."""
     if len(shapes) == 1:
-        return str(shapes[0])
+        return str(*shapes)
     ends = [(min(axis), max(axis)) for axis in zip(*shapes, strict=True)]
     axes = ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in ends)
     return f"({axes}{',' * (len(ends) == 1)}) in {len(shapes):,} shapes"

@@ -1,4 +1,4 @@
-"""One whole benchmark: warm up, time npystream, verify, time ``np.load``, diagnose."""
+"""One whole benchmark: warm up, time npystream, verify, time its peer, diagnose."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from npystream.cli._ceilings import link_rate, memory_rate, read_seconds
 from npystream.cli._diagnosis import Bottleneck, Evidence, Stage, diagnose, self_times
 from npystream.cli._system import drop_from_cache, peak_memory, reset_peak_memory
 from npystream.cli._terminal import progress
-from npystream.cli._timing import Speed, Stopwatch, numpy_pass, stream_pass, time_passes
+from npystream.cli._timing import Speed, Stopwatch, peer_pass, stream_pass, time_passes
 from npystream.cli._tuning import Tuning, tune
 from npystream.cli._verification import verify
 from npystream.cli._workload import Setup, Workload
@@ -27,7 +27,8 @@ _DEFAULT_BATCH_BYTES = 64 * 2**20
 class Ceilings:
     """What this machine does with no engine. Reads are rated by the bytes that they stand for."""
 
-    read_gb_per_s: float
+    read_gb_per_s: float | None
+    """``None`` for arrays in chunks, whose samples are no ranges of a file."""
     memory_copy_gb_per_s: float
     pinned_copy_gb_per_s: float | None
 
@@ -43,7 +44,6 @@ class Local:
 
     native: bool
     cache: Cache
-    warnings: tuple[str, ...]
     ceilings: Ceilings
     traced_seconds: float
     stages: dict[str, Stage]
@@ -57,7 +57,7 @@ class Result:
 
     Attributes:
         peak_host_memory_bytes: Resident memory of the whole process while npystream was timed.
-        np_load: The speed of the NumPy function ``peer``.
+        np_load: The speed of ``peer``; ``None`` if that is not installed.
         speedup: npystream's rate divided by that.
         local: Its fields stand beside these.
     """
@@ -74,10 +74,11 @@ class Result:
     peak_host_memory_bytes: int
     npystream: Speed
     peer: str
-    np_load: Speed
-    speedup: float
+    np_load: Speed | None
+    speedup: float | None
     rows: bool
     consumer_ms: float
+    warnings: tuple[str, ...]
     local: Local | None = None
 
 
@@ -121,7 +122,7 @@ def measure(
     """Benchmark a workload. Also return a traced pass's events: for objects, only if ``traced``.
 
     Raises:
-        npystream.Error: The files cannot be streamed, or differ from what ``np.load`` gives.
+        npystream.Error: The files cannot be streamed, or differ from what the peer gives.
         OSError: A file cannot be read.
     """
     with warnings.catch_warnings(record=True) as caught, setup.engine(device) as engine:
@@ -135,7 +136,7 @@ def measure(
             with progress("Warming the cache", work.samples) as advance:
                 stream_pass(make_reader, Stopwatch(advance))
 
-        # np.load has not run yet, so none of its memory is counted.
+        # The peer has not run yet, so none of its memory is counted.
         reset_peak_memory()
         ours, from_storage, consumer = time_passes(
             "npystream", partial(stream_pass, make_reader), work, cold=cold
@@ -143,22 +144,27 @@ def measure(
         peak = peak_memory()
 
         if cold:
-            drop_from_cache(work.paths)
+            drop_from_cache(work.on_disk[0])
         events: list[Event] = []
         if traced or work.listing.local:
             with progress("Tracing", work.samples) as advance, recording() as events:
                 stream_pass(make_reader, watch := Stopwatch(advance, work.step))
 
         with progress("Verifying", work.samples) as advance, make_reader() as reader:
-            verified = verify(reader, work, advance)
+            verified = 0 if work.no_peer else verify(reader, work, advance)
+            if work.no_peer:
+                next(iter(reader))  # the transport is known once it has been used
             device, transport, native = reader.device, reader.stats().transport, engine.native
         engine.close()
 
         # Direct reads never use the page cache, so nothing that they are compared with may.
         direct = "direct" in transport
-        theirs, _, _ = time_passes(
-            work.peer, partial(numpy_pass, work, device), work, cold=cold or direct
-        )
+        theirs, notes = None, []
+        if work.no_peer:
+            notes.append(f"nothing was verified or compared, because {work.no_peer}")
+        else:
+            one_pass = partial(peer_pass, work, device)
+            theirs, _, _ = time_passes(work.peer, one_pass, work, cold=cold or direct)
         result = Result(
             version=VERSION,
             device=device,
@@ -173,37 +179,38 @@ def measure(
             npystream=ours,
             peer=work.peer,
             np_load=theirs,
-            speedup=ours.samples_per_s / theirs.samples_per_s,
+            speedup=ours.samples_per_s / theirs.samples_per_s if theirs else None,
             rows=work.rows,
             consumer_ms=work.step * 1e3,
+            warnings=tuple(dict.fromkeys([*notes, *(str(each.message) for each in caught)])),
         )
         if not work.listing.local:
             return result, events
-        read = read_seconds(work, cold=cold or direct)
+        read = None if work.chunked else read_seconds(work, cold=cold or direct)
         link = None if device == "cpu" else link_rate(device)
         memory = memory_rate()
         tuning = tune(work, setup, device, cold=cold) if tuned else None
 
     # Even a file with no data has a header to read.
-    share_from_storage = from_storage / (int(work.ranges[:, 1].sum()) or len(work.paths))
+    share_from_storage = from_storage / (work.on_disk[1] or len(work.paths))
     cache, stages = _cache_state(share_from_storage), self_times(events)
-    notes = [str(warning.message) for warning in caught]
+    notes += [str(warning.message) for warning in caught]
     if cache != ("cold" if cold else "warm") and (cold or not direct):
         notes.append(_cache_warning(share_from_storage, cold=cold))
     evidence = Evidence(
         consumer=consumer,
-        read=read * ours.samples_per_s / work.samples,
+        read=None if read is None else read * ours.samples_per_s / work.samples,
         link=ours.gb_per_s * 1e9 / link if link else 0.0,
         memory=ours.gb_per_s * 1e9 / memory,
         cached=cache == "warm",
         stages=stages,
+        h5py="h5py" in transport,
     )
     local = Local(
         native=native,
         cache=cache,
-        warnings=tuple(dict.fromkeys(notes)),
         ceilings=Ceilings(
-            read_gb_per_s=nbytes * work.samples / read / 1e9,
+            read_gb_per_s=None if read is None else nbytes * work.samples / read / 1e9,
             memory_copy_gb_per_s=memory / 1e9,
             pinned_copy_gb_per_s=link / 1e9 if link else None,
         ),
@@ -212,4 +219,4 @@ def measure(
         bottleneck=diagnose(evidence),
         tuning=tuning,
     )
-    return replace(result, local=local), events
+    return replace(result, warnings=tuple(dict.fromkeys(notes)), local=local), events

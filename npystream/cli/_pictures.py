@@ -31,11 +31,12 @@ def write_plot(result: Result, path: Path) -> None:
     assert result.local is not None
     bottleneck = result.local.bottleneck
     ours, ceilings = result.npystream.gb_per_s, ceiling_rates(result.local)
+    theirs = {result.peer: result.np_load.gb_per_s} if result.np_load else {}
     figure = Figure(figsize=(8, 3 + 0.4 * len(ceilings)), dpi=150, layout="constrained")
     axes = figure.subplots()
     for rates, style in (
         ({"npystream": ours}, {"color": "#1f6fb2"}),
-        ({result.peer: result.np_load.gb_per_s}, {"color": "#8a8f98"}),
+        (theirs, {"color": "#8a8f98"}),
         (
             ceilings,
             {"color": "#f6e3c5", "edgecolor": "#b8791a", "label": "this machine's ceilings"},
@@ -43,7 +44,8 @@ def write_plot(result: Result, path: Path) -> None:
     ):
         bars = axes.barh(list(rates), list(rates.values()), height=0.6, **style)
         axes.bar_label(bars, fmt="%#.3g", padding=4)
-    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=1 - 2 / (len(ceilings) + 2))
+    below = len(ceilings) / (len(ceilings) + len(theirs) + 1)
+    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=below)
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.set_xlabel("GB/s (more is faster)")

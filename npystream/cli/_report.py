@@ -58,9 +58,11 @@ def _rate(samples_per_s: float) -> str:
 
 
 def _loader_table(result: Result) -> Table:
-    """Set npystream's figures beside NumPy's."""
+    """Set npystream's figures beside its peer's."""
     loaders = _table("loader", "GB/s", "samples/s", "batch p50", "batch p99", "passes")
     for name, speed in (("npystream", result.npystream), (result.peer, result.np_load)):
+        if speed is None:
+            continue
         loaders.add_row(
             name,
             f"{speed.gb_per_s:#.3g}",
@@ -92,11 +94,15 @@ def print_table(result: Result) -> None:
         console.print(part)
         console.print()
     how = "" if local else " on one object after another"
-    console.print(f"Speed: {result.speedup:.2f}x that of {result.peer}{how}", style="bold")
+    if result.speedup is not None:
+        console.print(f"Speed: {result.speedup:.2f}x that of {result.peer}{how}", style="bold")
     console.print(f"Peak host memory while streaming: {decimal(result.peak_host_memory_bytes)}")
-    console.print(
-        f"Verified: {result.verified_samples:,} samples equal {result.peer}'s, bit for bit"
-    )
+    if result.verified_samples:
+        console.print(
+            f"Verified: {result.verified_samples:,} samples equal {result.peer}'s, bit for bit"
+        )
+    else:
+        console.print(f"Not verified: {result.peer} could not run")
     if local:
         console.print(f"\nBottleneck: {local.bottleneck.name}", style="bold")
         console.print(f"  Why: {local.bottleneck.reason}\n  Try: {local.bottleneck.advice}")

@@ -1,11 +1,13 @@
 """Reading the header of every array in a listing, on several threads."""
 
 import os
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npystream._typing import Ints
+from npystream.cli._layout import Layout, in_fortran_order, layout_of
 from npystream.cli._terminal import progress
 from npystream.errors import Error
 from npystream.io.formats._format import Contents, File, Format, StoredArray
@@ -30,9 +32,11 @@ class Kind(NamedTuple):
     deflated: bool
     surplus: str | None
     """What the file holds besides, in words."""
+    layout: Layout | None
 
 
-Members = dict[str | None, Kind | Error | OSError]
+Failure = Error | OSError | ImportError
+Members = dict[str | None, Kind | Failure]
 """What one file holds. A file that cannot be opened has the one member ``None``."""
 
 
@@ -42,7 +46,8 @@ def scan(listing: Listing, given: Format | None, threads: int | None) -> list[Me
 
         def examine(files: Ints) -> list[Members]:
             headers = Headers(listing.store(), MAX_HEADER)
-            headers.prefetch(files, [(given, None)] if given else [])
+            with suppress(ImportError):  # it is reported for each array that needs the package
+                headers.prefetch(files, [(given, None)] if given else [])
             results, errors, _ = headers.examine(files, given, _members)
             advance(len(files))
             return [{None: errors[k]} if r is None else r for k, r in enumerate(results)]
@@ -52,11 +57,15 @@ def scan(listing: Listing, given: Format | None, threads: int | None) -> list[Me
 
 
 def _members(contents: Contents, file: File) -> Members:
+    try:
+        members = contents.members
+    except ImportError as error:
+        return {None: error}
     results: Members = {}
-    for member in contents.members:
+    for member in members:
         try:
             results[member] = _kind(find_array(contents, file, member), member, file)
-        except (Error, OSError) as error:
+        except (Error, OSError, ImportError) as error:
             results[member] = error
     return results
 
@@ -65,5 +74,5 @@ def _kind(stored: StoredArray, member: str | None, file: File) -> Kind:
     big_endian = stored.dtype != stored.dtype.newbyteorder("<")
     native = stored.dtype.newbyteorder("=")
     surplus = surplus_of(file, stored)
-    form = native, stored.shape, big_endian, stored.fortran, is_encoded(stored)
-    return Kind(member, *form, surplus.cause if surplus else None)
+    form = native, stored.shape, big_endian, in_fortran_order(stored), is_encoded(stored)
+    return Kind(member, *form, surplus.cause if surplus else None, layout_of(stored))

@@ -12,7 +12,8 @@ import numpy as np
 
 from npystream._version import VERSION
 from npystream.cli._arguments import with_flags
-from npystream.cli._scan import Kind, Members
+from npystream.cli._layout import Layout
+from npystream.cli._scan import Failure, Kind, Members
 from npystream.dtypes._names import describe
 from npystream.dtypes._table import destinations
 from npystream.errors import Error
@@ -41,14 +42,24 @@ class TypeTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayoutTotal(Layout):
+    """Those of a ``ShapeTotal`` that are laid out in one way."""
+
+    arrays: int
+    data_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShapeTotal:
-    """The arrays of one member name, type and shape. ``member`` is ``None`` outside archives."""
+    """The arrays of one member name, type and shape. ``member`` is ``None`` if they have none."""
 
     member: str | None
     dtype: str
     shape: tuple[int, ...]
     arrays: int
     data_bytes: int
+    layouts: list[LayoutTotal]
+    """Of those in HDF5 files and Zarr stores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +100,7 @@ def summarise(listing: Listing, found: list[Members]) -> Survey:
     odd, bad = [Odd(finding.path, None, finding.cause) for finding in listing.findings], []
     for file, members in enumerate(found):
         if not members:
-            odd.append(Odd(listing.path(file), None, "the archive holds no arrays"))
+            odd.append(Odd(listing.path(file), None, "it holds no arrays"))
         for member, result in members.items():
             if isinstance(result, Kind):
                 arrays[result].append(file)
@@ -107,6 +118,7 @@ def summarise(listing: Listing, found: list[Members]) -> Survey:
             shape=shape,
             arrays=sum(part.values()),
             data_bytes=_bytes(part),
+            layouts=_layout_totals(part),
         )
         for (member, dtype, shape), part in by_shape.items()
     ]
@@ -152,6 +164,15 @@ def _type_total(dtype: np.dtype[Any], counts: _Counts) -> TypeTotal:
     )
 
 
+def _layout_totals(counts: _Counts) -> list[LayoutTotal]:
+    totals = [
+        LayoutTotal(**vars(layout), arrays=sum(part.values()), data_bytes=_bytes(part))
+        for layout, part in _split(counts, lambda kind: kind.layout).items()
+        if layout is not None
+    ]
+    return sorted(totals, key=lambda total: -total.arrays)
+
+
 def _majority(counts: _Counts, trait: str) -> Any:
     """Return the value of ``trait`` that more than half of the arrays have, or ``None``."""
     parts, half = _split(counts, attrgetter(trait)), sum(counts.values()) / 2
@@ -162,6 +183,8 @@ def _oddities(peers: _Counts, names: dict[np.dtype[Any], str]) -> Iterator[tuple
     dtype, shape = _majority(peers, "dtype"), _majority(peers, "shape")
     labels = {"big_endian": "big-endian", "fortran": "in Fortran order", "deflated": "deflated"}
     rare = [trait for trait in labels if _majority(peers, trait) is False]
+    laid_out = {kind: count for kind, count in peers.items() if kind.layout}
+    codecs, h5py = _majority(laid_out, "layout.codecs"), _majority(laid_out, "layout.h5py")
     for kind in peers:
         notes = []
         if dtype is not None and kind.dtype != dtype:
@@ -169,10 +192,18 @@ def _oddities(peers: _Counts, names: dict[np.dtype[Any], str]) -> Iterator[tuple
         if shape is not None and kind.shape != shape:
             notes.append(f"shape {kind.shape}, where most are {shape}")
         notes += [labels[trait] for trait in rare if getattr(kind, trait)]
+        if kind.layout and codecs not in (None, kind.layout.codecs):
+            notes.append(f"{_codecs(kind.layout.codecs)}, where most have {_codecs(codecs)}")
+        if kind.layout and kind.layout.h5py and h5py is False:
+            notes.append("read by h5py")
         if kind.surplus:
             notes.append(kind.surplus)
         if notes:
             yield kind, "; ".join(notes)
+
+
+def _codecs(names: tuple[str, ...]) -> str:
+    return "+".join(names) or "no codec"
 
 
 def _kinds_of_file(listing: Listing, found: list[Members], counts: _Counts) -> list[Odd]:
@@ -191,7 +222,10 @@ def _kinds_of_file(listing: Listing, found: list[Members], counts: _Counts) -> l
     return []
 
 
-def _bad(path: str, member: str | None, error: Error | OSError) -> Bad:
-    message = error.args[0] if isinstance(error, Error) else error.strerror or str(error)
+def _bad(path: str, member: str | None, error: Failure) -> Bad:
+    if isinstance(error, Error):
+        message = error.args[0]
+    else:
+        message = getattr(error, "strerror", None) or str(error)
     message = with_flags(message.removeprefix(f"member {member!r}: "))
     return Bad(path=path, member=member, error=type(error).__name__, message=message)

@@ -1,4 +1,4 @@
-"""Timed passes over a list of files, by npystream and by ``np.load``."""
+"""Timed passes over a list of files, by npystream and by its peer."""
 
 import statistics
 import time
@@ -87,7 +87,7 @@ def _upload(batch: NDArray[Any], device: str) -> None:
         gpu.cupy.cuda.get_current_stream().synchronize()
 
 
-def numpy_pass(work: Workload, device: str, watch: Stopwatch) -> None:
+def peer_pass(work: Workload, device: str, watch: Stopwatch) -> None:
     """Pass over the files as a plain program would: load, stack and, for a GPU, upload."""
     order, fetch = work.order(), work.oracle()
     watch.start()
@@ -113,7 +113,7 @@ def time_passes(
         deadline = time.monotonic() + _ENOUGH_SECONDS
         while not watches or (len(watches) < _ENOUGH_PASSES and time.monotonic() < deadline):
             if cold:
-                drop_from_cache(work.paths)
+                drop_from_cache(work.on_disk[0])
             watches.append(Stopwatch(advance, work.step))
             before = storage_bytes()
             one_pass(watches[-1])

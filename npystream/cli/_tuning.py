@@ -71,7 +71,7 @@ def _label(setup: Setup) -> str:
 
 
 def tune(work: Workload, given: Setup, device: str, *, cold: bool) -> Tuning:
-    """Time the candidates over the first files, and check the winner against ``np.load``."""
+    """Time the candidates over the first files, and check the winner against the peer."""
     work = work.head(_MOST_BYTES)
     setups, readers, skipped = candidates(given, device, cores()), {}, []
     with ExitStack() as stack:
@@ -107,11 +107,11 @@ def tune(work: Workload, given: Setup, device: str, *, cold: bool) -> Tuning:
                 if done > 1 and max(rates[setup]) < min(rates[given]) / 2:
                     continue  # it cannot win, and its passes are the longest
                 if cold:
-                    drop_from_cache(work.paths)
+                    drop_from_cache(work.on_disk[0])
                 stream_pass(readers[setup], watch := Stopwatch(step=work.step))
                 rates[setup].append(watch.samples / watch.seconds)
                 advance(1)
-        if (winner := choose(rates, given)) != given:
+        if (winner := choose(rates, given)) != given and not work.no_peer:
             with readers[winner]() as reader:
                 verify(reader, work, lambda _count: None)
     changes = winner.changes()

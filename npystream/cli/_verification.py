@@ -1,4 +1,4 @@
-"""Comparing what a reader delivers with what NumPy reads."""
+"""Comparing what a reader delivers with what NumPy, h5py or zarr-python reads."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +34,7 @@ def same_bits(found: NDArray[Any], expected: NDArray[Any]) -> bool:
 
 
 def verify(reader: ns.Reader[ns.Batch], work: Workload, advance: Advance) -> int:
-    """Check that one pass of ``reader`` gives each sample once, as NumPy reads it.
+    """Check that one pass of ``reader`` gives each sample once, as the peer reads it.
 
     Raises:
         MismatchError: A sample differs, or there are too few or too many.
@@ -47,8 +47,8 @@ def verify(reader: ns.Reader[ns.Batch], work: Workload, advance: Advance) -> int
         for row, (path, expected) in enumerate(oracle(indices)):
             if not same_bits(samples[row, ...], expected):
                 raise MismatchError(
-                    "the streamed sample differs from what NumPy reads; unless the file changed "
-                    "meanwhile, this is a fault in npystream",
+                    f"the streamed sample differs from what {work.peer} reads; unless the file "
+                    "changed meanwhile, this is a fault in npystream",
                     path=path,
                 )
         seen[indices] = True

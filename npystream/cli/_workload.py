@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,9 +12,16 @@ import npystream as ns
 from npystream._typing import Ints
 from npystream.cli._scan import MAX_HEADER
 from npystream.io.formats._format import StoredArray
-from npystream.io.formats._reference import numpy_function, numpy_load
+from npystream.io.formats._reference import (
+    LibraryArray,
+    chunk_files,
+    library_for,
+    missing_package,
+    numpy_function,
+    numpy_load,
+)
 from npystream.io.formats._registry import checked_format
-from npystream.io.reading._chunks import file_range, is_encoded
+from npystream.io.reading._chunks import file_range, is_chunked, is_encoded
 from npystream.io.reading._headers import Headers
 from npystream.io.storage._listing import Listing
 from npystream.io.storage._where import Where
@@ -51,10 +58,13 @@ class Workload:
 
     Attributes:
         listing: Its first entries are the ``paths``.
-        ranges: For each file, the offset and length of the stored array.
+        names: For each file, the member that h5py or zarr-python is asked for.
+        ranges: For each file, the offset and length of the stored array; of a chunked one, as
+            if it were decoded.
         counts: For each file, its samples.
         rows: Whether the samples are shuffled rows rather than whole files in order.
         step: Seconds for which the consumer works on each batch.
+        kinds: The distinct ``arrays``.
     """
 
     listing: Listing
@@ -66,6 +76,8 @@ class Workload:
     counts: Ints
     rows: bool
     step: float
+    names: Sequence[str | None]
+    kinds: Sequence[StoredArray]
     batch_size: int = 1
 
     @classmethod
@@ -89,14 +101,44 @@ class Workload:
         if not table[:, 2].any():
             raise ValueError("--rows found no rows, since axis 0 of every file is empty")
         arrays = [found.kinds[kind] for kind in found.which.tolist()]
+        names = [member] * len(arrays)
+        if member is None and any(map(library_for, found.kinds)):
+            names, errors, _ = headers.examine(files, given, lambda held, _: held.members[0])
+            if errors:
+                raise errors[min(errors)]
+        paths, ranges, counts = listing.paths(), table[:, :2], table[:, 2]
         return cls(
-            listing, listing.paths(), arrays, member, raw, table[:, :2], table[:, 2], rows, step
+            listing, paths, arrays, member, raw, ranges, counts, rows, step, names, found.kinds
         )
 
-    @property
+    @cached_property
     def peer(self) -> str:
-        """The NumPy function that npystream is compared with."""
-        return numpy_function(self.arrays[0])
+        """The function or library that npystream is compared with."""
+        peers = (library_for(kind) or numpy_function(kind) for kind in self.kinds)
+        return " and ".join(dict.fromkeys(peers))
+
+    @cached_property
+    def no_peer(self) -> str | None:
+        """Why the peer cannot run, if so. Asking imports it, which takes memory."""
+        return next(filter(None, map(missing_package, self.kinds)), None)
+
+    @cached_property
+    def chunked(self) -> bool:
+        """Whether any array is in chunks, so that ``ranges`` are no ranges of files."""
+        return any(map(is_chunked, self.kinds))
+
+    @cached_property
+    def on_disk(self) -> tuple[Sequence[str], int]:
+        """The local files that a pass reads, and the bytes that the arrays take in them."""
+        if not self.chunked:
+            return self.paths, int(self.ranges[:, 1].sum())
+        paths, total = list[str](), 0
+        for path, stored, name in zip(self.paths, self.arrays, self.names, strict=False):
+            plain = [path], stored.stored_nbytes
+            files, nbytes = chunk_files(path, stored, name) if is_chunked(stored) else plain
+            paths += files
+            total += nbytes
+        return paths, total
 
     @property
     def samples(self) -> int:
@@ -133,22 +175,32 @@ class Workload:
         return np.cumsum(self.counts)
 
     def oracle(self) -> Callable[[Ints], Iterator[tuple[str, NDArray[Any]]]]:
-        """Return a function that yields samples as NumPy reads them, each with its path.
+        """Return a function that yields samples as the ``peer`` reads them, each with its path.
 
-        Rows come from mappings, or from whole objects, which last as long as the function.
+        Rows come from mappings, open arrays or whole objects, which last as long as the function.
         """
         listing = self.listing
 
-        @lru_cache((_MOST_MAPPED_FILES if listing.local else None) if self.rows else 0)
-        def array(file: int) -> NDArray[Any]:
-            path, stored, content = self.paths[file], self.arrays[file], listing.download(file)
-            return numpy_load(
-                path, stored, self.member, mapped=self.rows and listing.local, content=content
+        def download(file: int, name: str | None) -> bytes:
+            content = (
+                listing.below(file, f"{name}\0").download(0) if name else listing.download(file)
             )
+            assert content is not None
+            return content
+
+        @lru_cache((_MOST_MAPPED_FILES if listing.local else None) if self.rows else 0)
+        def opened(file: int) -> Callable[[int | None], NDArray[Any]]:
+            path, stored = self.paths[file], self.arrays[file]
+            if library_for(stored):
+                remote = None if listing.local else partial(download, file)
+                return LibraryArray(path, stored, self.names[file], remote).read
+            mapped, content = self.rows and listing.local, listing.download(file)
+            array = numpy_load(path, stored, self.member, mapped=mapped, content=content)
+            return lambda row: array if row is None else array[row, ...]
 
         def fetch(indices: Ints) -> Iterator[tuple[str, NDArray[Any]]]:
             files, rows = self.locate(indices)
             for file, row in zip(files.tolist(), rows.tolist(), strict=True):
-                yield self.paths[file], array(file)[row, ...] if self.rows else array(file)
+                yield self.paths[file], opened(file)(row if self.rows else None)
 
         return fetch

@@ -30,6 +30,8 @@ INFLATING = {"read": Stage(2, 1, 1), "finish": Stage(3, 3, 1), "wait": Stage(9, 
         (0, 0.4, 0, True, BLOCKED, "CPU", "'read'"),
         (0, 0.69, 0, False, INFLATING, "CPU", "'finish' takes 75%"),
         (0, 0, 0, False, {}, "CPU", "no stage"),
+        (0, None, 0, False, BLOCKED, "storage", "wait for reads"),
+        (0, None, 0, True, INFLATING, "CPU", "'finish' takes 75%"),
     ],
 )
 def test_the_bottleneck_follows_the_evidence(consumer, read, link, cached, stages, name, words):
@@ -43,6 +45,12 @@ def test_the_bottleneck_follows_the_evidence(consumer, read, link, cached, stage
 def test_memory_is_blamed_only_when_no_other_ceiling_is_near(read, words):
     evidence = Evidence(consumer=0, read=read, link=0, memory=0.95, cached=True, stages=BLOCKED)
     assert words in diagnose(evidence).reason
+
+
+@pytest.mark.parametrize(("consumer", "words"), [(0, "h5py"), (0.9, "its own steps")])
+def test_h5py_is_blamed_only_when_no_limit_is_near(consumer, words):
+    shares = {"consumer": consumer, "read": None, "link": 0, "memory": 0.1}
+    assert words in diagnose(Evidence(**shares, cached=True, stages=BLOCKED, h5py=True)).reason
 
 
 def test_nested_time_is_counted_once_and_threads_apart():

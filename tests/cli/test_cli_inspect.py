@@ -34,14 +34,15 @@ def test_json_has_fixed_and_documented_keys(inspect, tmp_path):
     stored = {"big_endian": 1, "fortran": 1, "deflated": 0}
     goes = dict.fromkeys(["cupy_kernels", "torch", "jax", "jax_needs_x64", "dlpack"], True)
     why = "shape (2, 3), where most are (2,); big-endian; in Fortran order"
+    like = {"member": None, "dtype": "complex128", "data_bytes": 96, "layouts": []}
     assert result == {
         "files": 5,
         "arrays": 4,
         "data_bytes": 192,
         "dtypes": [totals | stored | goes],
         "shapes": [
-            {"member": None, "dtype": "complex128", "shape": [2], "arrays": 3, "data_bytes": 96},
-            {"member": None, "dtype": "complex128", "shape": [2, 3], "arrays": 1, "data_bytes": 96},
+            like | {"shape": [2], "arrays": 3},
+            like | {"shape": [2, 3], "arrays": 1},
         ],
         "odd": [{"path": str(odd), "member": None, "message": why}],
         "bad": [{"path": str(tmp_path / "bad.npy"), "member": None, "error": "FormatError"}],
