@@ -8,6 +8,10 @@ The layouts ("everyday" and "cliffs" name the two sets) are cached, and are time
 reader or opening the file, beside NumPy loops on one thread. npystream's whole pass, and the
 others' first batches, are checked beforehand. A pass is cut short after 3 s.
 
+The HDF5 and Zarr layouts ("formats" names them, and they run only when named) are timed likewise,
+and every whole pass is checked. h5py and zarr-python have a process for each core. Their start and
+imports are not timed, and their batches are not sent back.
+
 In the other workloads, each loader's first two batches are checked against np.load. A short
 calibration sizes a peer's share of the data to about 0.35 s (1 s to a GPU); npystream and the limit
 read all of it. Of cold rows, everyone reads the same sixteenth. The clock leaves out a peer's
@@ -29,6 +33,7 @@ from typing import Any
 
 from bench import _markdown, _report
 from bench._everyday import CLIFFS, EVERYDAY, LAYOUTS
+from bench._formats import FORMATS
 from bench._gil import shares
 from bench._gpu import placement
 from bench._job import MissingError, simulated
@@ -74,11 +79,12 @@ _GROUPS = {
 _SETS = {
     "everyday": [layout.name for layout in EVERYDAY],
     "cliffs": [layout.name for layout in CLIFFS],
+    "formats": [*FORMATS],
 }
 
 
 def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    groups = [*_SETS, *_GROUPS["cpu"], *_GROUPS["cuda"]]
+    groups = [*_SETS, *_GROUPS["cpu"], *_GROUPS["cuda"], *FORMATS]
     loaders = sorted({peer.loader for peer in PEERS if peer.rival})
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
@@ -128,15 +134,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
             elif name in _TRAINING:
                 show = _report.print_training
                 result = _train(*sizes, device=_TRAINING[name], peer="dataloader" in options.peers)
-            elif name in LAYOUTS:
+            elif name in LAYOUTS | FORMATS:
                 show = _report.print_speed
-                result = race(LAYOUTS[name], *sizes)
+                result = race((LAYOUTS | FORMATS)[name], *sizes)
             else:
                 show = _report.print_speed
                 result = compare((WORKLOADS | GPU_WORKLOADS)[name], peers, *sizes)
             show(result)
             results["groups"][name] = {**result, "simulated": simulated()}
-            machine = _report.environment()
+            machine = _report.environment([name])
             results |= {**machine, "versions": results["versions"] | machine["versions"]}
             if options.json:  # after every group, so that an interrupted run keeps what it has
                 options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -8,7 +8,7 @@ from typing import Any
 import npystream as ns
 from bench import _loops, _stored
 from bench._loops import Loop
-from bench._stored import Stored
+from bench._stored import Format, Stored
 from bench._workloads import KIB
 
 
@@ -22,6 +22,7 @@ class Layout:
             and a batch is the loads that are started at once.
         share: The part of the epoch that everyone reads.
         past_cache: Whether the array must be larger than half of the engine's ``host_memory``.
+        format: If given, everyone reads a copy in this format, which must equal what is stored.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Layout:
     shuffle: bool = True
     share: float = 1.0
     past_cache: bool = False
+    format: Format | None = None
 
     @property
     def samples(self) -> int:

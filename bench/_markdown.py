@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bench._everyday import CLIFFS, EVERYDAY, Layout
+from bench._formats import FORMATS
 from bench._gil import CASES
 from bench._report import CELLS, NAMES, rounded, times, valid
 
@@ -63,6 +64,23 @@ def _layouts(groups: Groups, layouts: Iterable[Layout]) -> str:
 
     headings = ("Work", "Batch", "Samples/s", "GB/s", "Best loop", "Against it", "With `async for`")
     return _table(headings, (row(layout) for layout in layouts if layout.name in groups))
+
+
+def _formats(groups: Groups) -> str:
+    def row(layout: Layout) -> Row:
+        group = groups[layout.name]
+        ours, best = _row(group, "npystream", "default"), _row(group, group["best_peer"])
+        return (
+            layout.title,
+            f"{layout.stored.sample_bytes >> 10} KiB",
+            rounded(ours["gb_per_s"]),
+            f"{best['loader']}, `{best['mode']}`",
+            _ratio(group),
+            _ratio(group, "async for / best peer"),
+        )
+
+    headings = ("Layout", "Sample", "GB/s", "Best peer", "Against it", "With `async for`")
+    return _table(headings, (row(layout) for name, layout in FORMATS.items() if name in groups))
 
 
 def _cell(group: dict[str, Any] | None, mode: str) -> Row:
@@ -152,6 +170,7 @@ def tables(results: dict[str, Any]) -> str:
         "For the README": _readme(groups),
         "Everyday layouts": _layouts(groups, EVERYDAY),
         "Awkward layouts": _layouts(groups, CLIFFS),
+        "HDF5 and Zarr": _formats(groups),
         "Against the best peer": _table(files, _files(groups)),
         "The GIL": _table(("Work", "Held, as a share of the reader's CPU time"), _gil(groups)),
         "Other work, cached": _table(("Work", "Baseline", "Ratio"), _other_work(groups)),

@@ -1,14 +1,14 @@
-"""Timing npystream and NumPy's loops, in turns, on one everyday layout.
+"""Timing npystream and its peers' loops, in turns, on one layout.
 
 A pass is timed from before its reader is made, or its file opened, to its last batch. Nothing lasts
-from pass to pass but npystream's engine, and the event loop of those that need one.
+from pass to pass but npystream's engine, and the event loop or processes of those that need them.
 """
 
 import asyncio
 import gc
 import io
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,14 @@ from bench._everyday import Layout
 from bench._figures import Figures, in_turns, summary
 from bench._limit import resident, warm
 from bench._loops import Array, Epoch, Loop
+from bench._processes import Processes, Spread
 
 _TURN = 0.25
 """Seconds for which short passes are repeated in each round."""
 _LONGEST = 3.0
 """Seconds after which a pass is cut short, and judged by what it has delivered."""
 _CHECKED_BATCHES = 8
-"""Of a peer. npystream's whole pass is checked."""
+"""Of a NumPy loop. The whole passes of npystream and of a format's libraries are checked."""
 
 Consume = Callable[[Any, Array], None]
 Run = Callable[[Consume, bool], None]
@@ -70,6 +71,18 @@ async def _load(
             raise error
 
 
+def _peers(layout: Layout, epoch: Epoch, stack: ExitStack) -> dict[tuple[str, str], Run]:
+    if layout.format is None:
+        return {("NumPy", m): partial(_looped, loop, epoch) for m, loop in layout.loops.items()}
+    processes = stack.enter_context(closing(Processes()))
+    return {
+        key: partial(processes.run, way.loop, epoch)
+        if isinstance(way, Spread)
+        else partial(_looped, way, epoch)
+        for key, way in layout.format.peers.items()
+    }
+
+
 def _runs(layout: Layout, epoch: Epoch, stack: ExitStack) -> dict[tuple[str, str], Run]:
     """Give each loader's modes, npystream's first."""
     runner = stack.enter_context(asyncio.Runner())
@@ -103,7 +116,7 @@ def _runs(layout: Layout, epoch: Epoch, stack: ExitStack) -> dict[tuple[str, str
     return {
         ("npystream", "default"): partial(_read, reader),
         ("npystream", "async for"): on_loop(_read_async, reader),
-        **{("NumPy", mode): partial(_looped, loop, epoch) for mode, loop in layout.loops.items()},
+        **_peers(layout, epoch, stack),
     }
 
 
@@ -192,25 +205,29 @@ class _Entry:
 def race(layout: Layout, data: Path, scale: float, rounds: int) -> dict[str, Any]:
     """Measure npystream, with plain ``for`` and with ``async for``, against the best loop."""
     layout = layout.scaled(scale)
-    paths = layout.stored.paths(data, layout.samples)
+    paths = files = originals = layout.stored.paths(data, layout.samples)
+    if layout.format:
+        copy, files = layout.format.copy(originals[0])
+        paths = [copy]
     epoch = Epoch(paths, layout.samples, layout.batch_size, layout.shuffle)
     samples = max(round(layout.batches * layout.share), 1) * layout.batch_size
-    few = min(_CHECKED_BATCHES * layout.batch_size, samples)
-    warm(paths)
+    few = samples if layout.format else min(_CHECKED_BATCHES * layout.batch_size, samples)
+    rows = layout.format.rows if layout.format else not layout.stored.most_files
+    warm(files)
     with ExitStack() as stack:
         entries, sizes = [], []
         for (loader, mode), run in _runs(layout, epoch, stack).items():
             name = f"{layout.name}, {loader} ({mode})"
-            sizes.append(verify(name, run, layout, paths, few if entries else samples))
+            sizes.append(verify(name, run, layout, originals, few if entries else samples))
             figures = Figures(loader, mode, loader != "npystream", samples, sizes[0])
-            entries.append(_Entry(run, figures, paths))
+            entries.append(_Entry(run, figures, files))
         for turn in range(rounds):
             for entry in in_turns(entries, turn):
                 entry.turn(_TURN * min(scale, 1))
     return {
         "workload": layout.name,
-        "task": "files" if layout.stored.most_files else "rows",
-        "files": len(set(paths)),
+        "task": "rows" if rows else "files",
+        "files": len(set(files)),
         "samples": layout.samples,
         "sample_bytes": sizes[0],
         "batch_size": layout.batch_size,

@@ -4,17 +4,21 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Column, Table
 
 import npystream as ns
 from bench._everyday import LAYOUTS
+from bench._formats import FORMATS
 from bench._gil import CASES
 from bench._job import CORES
 from npystream._version import VERSION
@@ -52,11 +56,12 @@ def _cpu_model() -> str:
     return platform.processor()
 
 
-def environment() -> dict[str, Any]:
+def environment(groups: Iterable[str] = ()) -> dict[str, Any]:
     """Describe the hardware and software, leaving out whatever would identify the machine."""
     with ns.Engine(device="cpu") as engine:
         native = engine.native
     modules = {"numpy", "torch", "nvidia.dali", "cupy", "kvikio"} & sys.modules.keys()
+    libraries = {"h5py", "tensorstore", "zarr"} if FORMATS.keys() & groups else set()
     return {
         "hardware": {
             "cpu": _cpu_model(),
@@ -70,6 +75,7 @@ def environment() -> dict[str, Any]:
             "npystream": VERSION,
             **{module: sys.modules[module].__version__ for module in sorted(modules)},
             **({"spdl": version("spdl")} if "spdl.io" in sys.modules else {}),
+            **{name: version(name) for name in sorted(libraries) if find_spec(name)},
         },
         "native": native,
     }
@@ -83,7 +89,7 @@ def print_speed(result: dict[str, Any]) -> None:
     for row in (*result["peers"], *result["slower_modes"]):
         table.add_row(
             row["loader"],
-            row["mode"],
+            escape(row["mode"]),
             f"{row['gb_per_s']:.3f}",
             f"{row['gb_per_s_min']:.3f} - {row['gb_per_s_max']:.3f}",
             f"{row['samples_per_s']:,.0f}",
@@ -128,7 +134,7 @@ def _ratio(result: dict[str, Any] | None, key: str) -> str:
 def print_goals(groups: dict[str, Any]) -> None:
     """Print npystream against the best peer of each layout and cell that has been measured."""
     table = Table("against the best loop", "for", "async for", box=box.SIMPLE_HEAD)
-    for name in filter(groups.get, LAYOUTS):
+    for name in filter(groups.get, LAYOUTS | FORMATS):
         keys = ("best peer", "async for / best peer")
         table.add_row(
             name, *(_ratio(groups[name], k) for k in keys if k in groups[name]["speedup"])

@@ -3,10 +3,12 @@
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,17 @@ _RECORD = np.dtype([("id", "i8"), (FIELD, "i8"), ("features", "f4", (252,))])
 
 Expected = Callable[[list[str], Array, Array], Array]
 """Gives the right batch from the paths, its indices and the batch that arrived."""
+
+
+@contextmanager
+def _writing(name: str, needed: int, record: Path) -> Iterator[None]:
+    """Make ``record`` after the files, so that an interrupted run is redone."""
+    if needed > shutil.disk_usage(record.parent).free:
+        raise SystemExit(f"{name} needs {needed // MIB} MiB; see --data and --scale")
+    yield
+    if needed > 100 * MIB:
+        os.sync()  # Otherwise write-back competes with whichever peer goes first.
+    record.touch()
 
 
 @dataclass(frozen=True)
@@ -43,23 +56,43 @@ class Stored:
         count = min(samples, self.most_files or samples)
         folder = data / f"{self.name}-{count}"
         paths = file_paths(str(folder), count if self.most_files else 1)
-        record = folder / "complete"  # written last, so that an interrupted run is redone
+        record = folder / "complete"
         if not record.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            needed = count * self.sample_bytes
-            if needed > shutil.disk_usage(folder).free:
-                raise SystemExit(f"{self.name} needs {needed // MIB} MiB; see --data and --scale")
-            for path, array in zip(
-                paths, self.arrays(count, np.random.default_rng(0)), strict=True
-            ):
-                np.save(path, array)
-            if needed > 100 * MIB:
-                os.sync()  # Otherwise write-back competes with whichever peer goes first.
-            record.touch()
+            with _writing(self.name, count * self.sample_bytes, record):
+                arrays = self.arrays(count, np.random.default_rng(0))
+                for path, array in zip(paths, arrays, strict=True):
+                    np.save(path, array)
         return list(islice(cycle(paths), samples)) if self.most_files else paths
 
 
-def _same_rows(paths: list[str], indices: Array, _found: Array) -> Array:
+@dataclass(frozen=True)
+class Format:
+    """A copy of one ``.npy`` array in another format.
+
+    Attributes:
+        name: Of its file or folder, which lies beside the array.
+        peers: The libraries' loops, by loader and mode.
+        rows: Whether the samples are rows of one array. If not, each is a file.
+    """
+
+    name: str
+    write: Callable[[Path, Array], None]
+    peers: Mapping[tuple[str, str], Any]
+    rows: bool = True
+
+    def copy(self, original: str) -> tuple[str, list[str]]:
+        """Give the copy's path and all its files, after writing it unless it is there."""
+        path = Path(original).with_name(self.name)
+        record = path.with_name(f"{self.name}.complete")
+        if not record.exists():
+            with _writing(self.name, os.path.getsize(original), record):
+                self.write(path, mapped(original))
+        return str(path), [str(file) for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def same_rows(paths: list[str], indices: Array, _found: Array) -> Array:
+    """Give rows of the only file."""
     return mapped(paths[0])[indices]
 
 
@@ -70,7 +103,7 @@ def rows(size: int, *, fortran: bool = False) -> Stored:
         values = rng.random(count * size // 4, np.float32)
         yield values.reshape((count, -1), order="F" if fortran else "C")
 
-    return Stored(f"{'fortran' if fortran else 'rows'}-{size}", size, arrays, _same_rows)
+    return Stored(f"{'fortran' if fortran else 'rows'}-{size}", size, arrays, same_rows)
 
 
 def _bytes(count: int, rng: np.random.Generator) -> Iterator[Array]:
@@ -146,7 +179,7 @@ def _same_items(paths: list[str], indices: Array, _found: Array) -> Array:
     return np.stack([np.load(paths[index]) for index in indices])
 
 
-BYTES = Stored("bytes", 1, _bytes, _same_rows)
+BYTES = Stored("bytes", 1, _bytes, same_rows)
 RECORDS = Stored("records", _RECORD.itemsize, _records, _same_field)
 TOKENS = Stored("tokens", 2 * STRIDE, _tokens, _same_windows)
 CLIPS = Stored("clips", 210 * 80 * 4, _clips, _same_clips, most_files=4096)

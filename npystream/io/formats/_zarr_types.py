@@ -56,7 +56,7 @@ def _descr_in_2(entry: object) -> object:
     if isinstance(entry, str) and _TYPE_STRING.fullmatch(entry):
         return entry
     if isinstance(entry, list) and all(isinstance(f, list) and len(f) > 1 for f in entry):
-        return [(name, _descr_in_2(kind), *shape) for name, kind, *shape in entry]
+        return _record([(name, _descr_in_2(kind), *shape) for name, kind, *shape in entry])
     raise unexpected(entry, "a type such as '<f4'")
 
 
@@ -77,12 +77,19 @@ def _descr_in_3(entry: object, order: str) -> object:
             return order + _TIMES[name] + f"[{scale}{unit}]" * (unit != "generic")
         case {"fields": list(fields)} if name == "structured":
             # zarr-python takes these to be little-endian, whatever the codec says.
-            return [(field, _descr_in_3(kind, "<")) for field, kind in fields]
+            return _record([(field, _descr_in_3(kind, "<")) for field, kind in fields])
         case {"fields": list(fields)} if name == "struct":
             return [(field["name"], _descr_in_3(field["data_type"], order)) for field in fields]
         case _ if name not in (*_SIZED, *_TIMES, "structured", "struct"):
             raise _unsupported(reprlib.repr(name), "a type that NumPy has")
     raise unexpected(entry, "the type's configuration")
+
+
+def _record(fields: list[tuple[Any, ...]]) -> object:
+    """Name the fields that have no name, as NumPy does."""
+    if not all(isinstance(name, str) for name, *_ in fields):
+        raise unexpected(fields, "fields with names")
+    return [(name or f"f{k}", *rest) for k, (name, *rest) in enumerate(fields)]
 
 
 def _built(descr: object, entry: object) -> np.dtype[Any]:

@@ -144,6 +144,11 @@ def test_a_records_fields_may_have_shapes(path):
     check_equal(whole(path, field="a"), values["a"])
 
 
+def test_a_field_without_a_name_gets_numpys(path):
+    save(path, ramp((3, 5), "u1").view("u1,<i4")[:, 0], version=2)
+    check_equal(whole(edit(path, dtype=[["", "|V1"], ["", "<i4"]])), oracle(path))
+
+
 def test_transposes_compose(path):
     turns = [("transpose", {"order": order}) for order in ([1, 2, 0], [0, 2, 1])]
     save(path, ramp((3, 4, 5)), (2, 3, 4), filters=turns)
