@@ -104,13 +104,12 @@ class FileGroup(ColumnGroup):
             )
         self.most_samples, self._least_piece = self._limits.most_files, PIECE_BYTES
         chunked = [c.example for c in columns.values() if is_chunked(c.example)]
-        self._chunk_bytes = max((working_bytes(each, self._limits) for each in chunked), default=0)
+        self._chunk_bytes = max((working_bytes(each, ways) for each in chunked), default=0)
         for column in columns.values():
             # Otherwise such a batch would be refused first, and without its file's name.
             if is_chunked(column.example) and column.schema.nbytes > ways.chunk_bytes:
                 check_chunks(column.example, ways, column.schema.path)
-        encoded = not self._rows and any(is_encoded(c.example) for c in columns.values())
-        self._decodes = encoded or bool(chunked)
+        self._decodes = not self._rows and any(is_encoded(c.example) for c in columns.values())
         if self._rows:
             self.most_samples = PLANNED_ROWS if self._readers else PIECE_ROWS
             # Rows come at the speed of memory, or need a new table for every piece.

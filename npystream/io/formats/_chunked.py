@@ -16,8 +16,8 @@ from npystream.io.formats._codecs import Chain
 if TYPE_CHECKING:
     from npystream.io.formats._format import Folder, ListedFile, StoredArray
 
-ABSENT, WHOLE = -1, -2
-"""In place of a chunk's length: it was never written, or it is all of a file that may not exist."""
+ABSENT = -1
+"""The length of a chunk that was never written."""
 _LEAST_BAND, _MOST_BAND = 4 << 10, 4 << 20
 
 Failure = Error | OSError
@@ -35,7 +35,10 @@ class Chunks(NamedTuple):
     which: Ints | None = None
     """Each chunk's file among those."""
     stamps: Ints | None = None
-    """Those that the files had when they were asked where their chunks are."""
+    """Those that the files had when they were asked where their chunks are.
+
+    Without them, each chunk is all of a file that may not exist, and its length means nothing.
+    """
     errors: dict[int, Failure] | None = None
     """For the chunks that could not be located."""
 

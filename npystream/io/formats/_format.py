@@ -5,7 +5,7 @@ registry adds it.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -58,6 +58,9 @@ class Folder(File, Protocol):
 
         A negative ``offset`` is from the file's end. A stamp begins with the file's size.
         """
+
+    def version_of(self, name: str) -> Hashable | None:
+        """Return what differs once a file has been changed, if that takes no request."""
 
     def subfolders(self, prefix: str) -> list[str] | None:
         """Name the folders in this one, or in one below; ``None`` if they cannot be listed."""

@@ -89,8 +89,8 @@ def _type_and_shape(item: Any) -> tuple[np.dtype[Any], Shape, Shape]:
 
 def _unsupported(found: str) -> UnsupportedDTypeError:
     return UnsupportedDTypeError(
-        f"the input type is {found}, expected a NumPy type of fixed size; read another member, or "
-        "save this one again with such a type",
+        f"the input type is {found}, expected a NumPy type of fixed size; leave it out by naming "
+        "the others with member= or members=, or save it again with such a type",
         found=found,
         expected="a NumPy type of fixed size",
     )

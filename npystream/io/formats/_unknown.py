@@ -24,6 +24,7 @@ _TORCH = (
     "a file of torch.save",
     "read it with torch.load, and save each tensor's .numpy() with np.save, or all with np.savez",
 )
+_HDF5 = (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3")
 _RAW = "it holds raw values, as tofile and np.memmap write them"
 _LEAST_SURE = 4
 """Fewer bytes than this are often matched by bare values."""
@@ -61,10 +62,6 @@ _KINDS: dict[bytes, tuple[str, str]] = {
     rb"\x80[\2-\5][]c()}\x95]|c(?:numpy[\w.]*|copy_reg)\n|\([dl]p[01]\n|[]}]q[\0\1]": (
         "a Python pickle, which is never loaded",
         f"if you trust it, unpickle it yourself {_SAVE_ALL}",
-    ),
-    rb"\x89HDF\r\n\x1a\n|MATLAB 7\.3": (
-        "an HDF5 file, which is never read from bytes, a stream or an archive",
-        "if you trust it, save it as a file of its own and give the path",
     ),
     rb"MATLAB \d": (
         "a MATLAB file of before version 7.3",
@@ -112,6 +109,11 @@ def not_an_array(head: bytes, *, size: int, member: bool = False) -> FormatError
     if size == 0:
         return FormatError(
             f"the file is empty: found 0 bytes, expected an .npy or .npz array; {UNFINISHED}"
+        )
+    if head.startswith(_HDF5):
+        return FormatError(
+            "this is an HDF5 file, which is never read from bytes, a stream or an archive; if you "
+            "trust it, save it as a file of its own and give the path"
         )
     problem = f"not an .npy array file: it starts with {head[:8]!r}, expected {MAGIC!r}"
     raw = f"if {_RAW}, {'extract it and ' * member}describe them with format=npystream.Raw(...)"

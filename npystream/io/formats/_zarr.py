@@ -3,7 +3,7 @@
 A group is a folder of such folders. Writers leave out chunks that hold only the fill value.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from npystream._memo import Memo
 from npystream._typing import Ints
 from npystream.errors import Error, FormatError, LimitError, MismatchError
-from npystream.io.formats._chunked import ABSENT, WHOLE, Chunked, Chunks, Failure, about
+from npystream.io.formats._chunked import ABSENT, Chunked, Chunks, Failure, about
 from npystream.io.formats._codec_libraries import missing_library
 from npystream.io.formats._format import (
     File,
@@ -167,13 +167,14 @@ class _Finder:
     shards: Memo[tuple[str | None, str], _Shard] = field(
         default_factory=lambda: Memo(_SHARD_INDEX_BYTES), compare=False
     )
+    confirmed: dict[str | None, Hashable] = field(default_factory=dict, compare=False)
     in_folder: ClassVar[Literal[True]] = True
 
     def locate(self, folder: Folder, coords: Ints) -> Chunks:
         count = len(coords)
         if (sharding := self.metadata.sharding) is None:
-            whole, names = np.full(count, WHOLE), self._names(coords)
-            return Chunks(np.zeros(count, np.int64), whole, 0, names, np.arange(count))
+            zeros = np.zeros(count, np.int64)
+            return Chunks(zeros, zeros, 0, self._names(coords), np.arange(count))
         outer, within = np.divmod(coords, np.array(sharding.counts, np.int64))
         numbers = outer @ np.array(dense_strides((outer.max(axis=0) + 1).tolist(), 1), np.int64)
         _, firsts, which = np.unique(numbers, return_index=True, return_inverse=True)
@@ -192,13 +193,19 @@ class _Finder:
 
     def confirm(self, folder: Folder) -> bool:
         name = "zarr.json" if self.metadata.version == 3 else ".zarray"
+        version = folder.version_of(self.prefix + name)
+        if version is not None and version == self.confirmed.get(folder.path):
+            return True
         (part,) = folder.read_parts([self.prefix + name], 0, self.max_header)
         if isinstance(part, Exception):
             raise part
         try:
-            return part is not None and _array_in((name, part[0])) == self.metadata
+            if part is None or _array_in((name, part[0])) != self.metadata:
+                return False
         except Error:
             return False
+        self.confirmed[folder.path] = version
+        return True
 
     def _names(self, coords: Ints) -> str:
         template = f"{self.prefix.replace('%', '%%')}{self.metadata.key}\0"

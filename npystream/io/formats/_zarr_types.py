@@ -113,8 +113,8 @@ def _narrow_float(name: str) -> np.dtype[Any]:
 
 def _unsupported(found: str, expected: str) -> UnsupportedDTypeError:
     return UnsupportedDTypeError(
-        f"the input type is {found}, expected {expected}; read another array, or save this one "
-        "again with such a type",
+        f"the input type is {found}, expected {expected}; leave it out by naming the others with "
+        "member= or members=, or save it again with such a type",
         found=found,
         expected=expected,
     )

@@ -11,7 +11,8 @@ import numpy as np
 from npystream._kept_errors import extended
 from npystream._typing import Bytes, Ints
 from npystream.errors import Error, FormatError
-from npystream.io.formats._chunked import ABSENT, WHOLE, Chunks, FileFinder, FolderFinder, about
+from npystream.io.formats._chunked import ABSENT, Chunks, FileFinder, FolderFinder, about
+from npystream.io.formats._codecs import Chain
 from npystream.io.formats._format import StoredArray, dense_strides
 from npystream.io.reading._chunk_grid import chunks_of, grid_of
 from npystream.io.storage._folders import StoredFolder
@@ -20,6 +21,11 @@ from npystream.io.storage._table import table_rows
 
 _LONGEST_GUESS = 4 << 20
 """Past this, a chunk's file is asked for its size before room is made for it."""
+
+
+def _first_room(chain: Chain) -> int:
+    """Return the room that nearly any chunk's file fits in, with a byte to spare."""
+    return min(chain.room, chain.widest + chain.widest // 16 + 1024) + 1
 
 
 class Files(NamedTuple):
@@ -44,6 +50,10 @@ class Fetched:
     encoded: Bytes
     decoded: dict[int, Bytes] = field(default_factory=dict)
     errors: dict[int, BaseException] = field(default_factory=dict)
+
+
+_Located = tuple[slice, StoredFolder, Store, Chunks]
+"""Some chunks of a round, their folder, a store over their files, and where they are."""
 
 
 class Fetch:
@@ -132,45 +142,48 @@ class Fetch:
             self._note(some, found := finder.locate(folder, self._coords[some]))
             assert found.names is not None
             located.append((some, folder, folder.below(found.names), found))
-        room, whole = self._storage.chain.room, result.lengths == WHOLE
-        wanted = np.where(whole, room + 1, np.maximum(result.lengths, 0))
-        for some, _, below, _ in located if room > _LONGEST_GUESS and whole.any() else ():
-            files = np.arange(some.stop - some.start)
-            sizes = below.read(
-                files, table_rows(files, 0, 0, 0, 0 * files), [bytearray()], stat=True
-            )
-            assert sizes.stamps is not None
-            wanted[some] = np.minimum(sizes.stamps[:, 0], room) + 1
-        wanted = self._make_room(wanted, room + 1)
-        for some, folder, below, found in located:
-            self._from_folder(some, below, found, wanted[some])
+        guess = _first_room(self._storage.chain)
+        whole = located[0][3].stamps is None
+        fitted = False
+        if not (whole and guess > _LONGEST_GUESS):
+            wanted = np.full(len(self._which), guess) if whole else np.maximum(result.lengths, 0)
+            fitted = self._read_folders(located, self._make_room(wanted, guess * whole))
+        if whole and not fitted:
+            sizes = np.concatenate([_sizes(below) for _, _, below, _ in located])
+            wanted = self._make_room(sizes + 1, self._storage.chain.room + 1)
+            self._read_folders(located, wanted, sized=True)
+        for some, folder, below, _ in located:
             store.bytes_read += below.bytes_read
-            doubtful = (result.lengths[some] == ABSENT).any() or bool(result.errors)
+            doubtful = bool(result.errors) or ABSENT in result.lengths[some]
             if doubtful or (store.listing.local and not self._files.probed):
                 self._confirm(some, finder, folder)
 
-    def _from_folder(self, some: slice, below: Store, found: Chunks, wanted: Ints) -> None:
-        assert found.which is not None
-        result, chosen = self.result, np.flatnonzero(wanted)
-        if not len(chosen):
-            return
-        keys, wanted, chosen = found.which[chosen], wanted[chosen], chosen + some.start
-        files = np.arange(len(below.listing))
-        got, stamps = self._read(below, files, keys, wanted, chosen, stat=found.stamps is not None)
-        if found.stamps is None:
-            result.lengths[chosen], wrong = got, (got < 0) | (got == wanted)
-        else:
-            wrong = (got != wanted) | (stamps[:, :2] != found.stamps[:, :2]).any(axis=1)[keys]
-        failure = cache(below.failure)
-        for k, key, count in np.column_stack((chosen, keys, got))[wrong].tolist():
-            if found.stamps is None and count < 0 and below.is_absent(key, count):
-                result.lengths[k] = ABSENT
-            elif count < 0:
-                result.errors[k] = failure(key, count)
-            elif found.stamps is None:
-                self._refuse(k, "its file is far longer than any encoding of it")
+    def _read_folders(self, located: list[_Located], wanted: Ints, *, sized: bool = False) -> bool:
+        """Say whether every file that is read whole had room. If ``sized``, it must have."""
+        result, fitted = self.result, True
+        for some, _, below, found in located:
+            if not len(chosen := wanted[some].nonzero()[0]):
+                continue
+            assert found.which is not None
+            keys, whole = found.which[chosen], found.stamps is None
+            lengths, files = wanted[chosen := chosen + some.start], np.arange(len(below.listing))
+            got, stamps = self._read(below, files, keys, lengths, chosen, stat=not whole)
+            if found.stamps is None:
+                result.lengths[chosen], wrong = got, (got < 0) | (got == lengths)
             else:
-                result.errors[k] = changed(below.path(key))
+                wrong = (got != lengths) | (stamps[:, :2] != found.stamps[:, :2]).any(axis=1)[keys]
+            failure = cache(below.failure) if wrong.any() else below.failure
+            for at in wrong.nonzero()[0].tolist():
+                k, key, count = chosen.item(at), keys.item(at), got.item(at)
+                if whole and count < 0 and below.is_absent(key, count):
+                    result.lengths[k] = ABSENT
+                elif count < 0:
+                    result.errors[k] = failure(key, count)
+                elif whole and not sized:
+                    fitted = False
+                else:
+                    result.errors[k] = changed(below.path(key))
+        return fitted
 
     def _confirm(self, some: slice, finder: FolderFinder, folder: StoredFolder) -> None:
         """A folder that is gone, or was made anew, must not pass for absent chunks."""
@@ -189,7 +202,7 @@ class Fetch:
     def _make_room(self, lengths: Ints, most: int = 0) -> Ints:
         """Give each chunk its place in the buffer. Return the lengths, less those refused."""
         for k in np.flatnonzero(lengths > (most or self._storage.chain.room)).tolist():
-            self._refuse(k, f"its {lengths[k]:,} bytes are far more than any encoding of it takes")
+            self._refuse(k, "it is far longer than any encoding of its values")
         lengths[list(self.result.errors)] = 0
         ends = lengths.cumsum()
         self._places, self.result.encoded = ends - lengths, self._acquire(int(ends[-1]))
@@ -225,6 +238,13 @@ class Fetch:
 
     def _path(self, k: int) -> str | None:
         return self._files.store.path(int(self._files.numbers[self._which[k]]))
+
+
+def _sizes(store: Store) -> Ints:
+    files = np.arange(len(store.listing))
+    outcome = store.read(files, table_rows(files, 0, 0, 0, 0 * files), [bytearray()], stat=True)
+    assert outcome.stamps is not None
+    return outcome.stamps[:, 0]
 
 
 def _each(some: slice) -> range:

@@ -24,11 +24,9 @@ from npystream.io.reading._chunk_grid import (
 )
 from npystream.io.reading._decoded_chunks import DecodedChunks, Entry
 from npystream.io.reading._sample_read import SampleRead
-from npystream.io.storage._store import Store
 from npystream.io.storage._ways import Ways
 
-_LOCAL_ROUND = 4 << 20
-_MOST_PER_ROUND = 4096
+_MOST_PER_ROUND = 8192
 _OVER_BUDGET = "more than half of host_memory"
 _NO_BYTES = np.empty(0, np.uint8)
 
@@ -42,16 +40,10 @@ class Sharing(NamedTuple):
     hop: int
 
 
-def _round_bytes(store: Store) -> int:
-    """Return the most that the chunks of one round take, unless it has only one."""
-    most = store.ways.reply_bytes
-    return most if store.location(0) is None else min(most, _LOCAL_ROUND)
-
-
-def working_bytes(stored: StoredArray, store: Store) -> int:
+def working_bytes(stored: StoredArray, ways: Ways) -> int:
     """Return about how much memory a worker needs to read from a chunked array."""
     largest = max(chunks_of(member).chain.widest for member in members_of(stored))
-    return min(_round_bytes(store), stored.nbytes) + 3 * min(largest, store.ways.chunk_bytes)
+    return min(ways.reply_bytes, stored.nbytes) + 3 * min(largest, ways.chunk_bytes)
 
 
 def check_chunks(stored: StoredArray, ways: Ways, path: str | None) -> None:
@@ -106,7 +98,7 @@ class _Copying:
         self._member, self._boxes, self._files = member, boxes, files
         self._storage, self._copies = chunks_of(member), copies_for(member, boxes, which)
         self._out, self._acquire, self._errors = out, acquire, errors
-        fitting = _round_bytes(files.store) // (self._storage.chain.room + 1)
+        fitting = files.store.ways.reply_bytes // self._storage.chain.widest
         self._per_round = min(max(fitting, 1), _MOST_PER_ROUND)
 
     def run(self, sharing: Sharing | None) -> None:

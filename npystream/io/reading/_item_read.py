@@ -130,7 +130,7 @@ class ItemRead(Loadable):
         read = self._part(*self.pieces[0]).read
         fetched = max(read.raw_nbytes, read.scratch_bytes)  # a section is longer than its items
         store = self.opened.store
-        chunks = working_bytes(self.stored, store) if is_chunked(self.stored) else 0
+        chunks = working_bytes(self.stored, store.ways) if is_chunked(self.stored) else 0
         return read.scratch_bytes + store.reply_bytes(len(read.runs), fetched) + chunks
 
     def write(self, start: int, stop: int, out: Bytes, scratch: Scratch) -> None:

@@ -1,6 +1,8 @@
 """Folders and prefixes that count as one file: those that hold Zarr's metadata."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -36,6 +38,13 @@ class StoredFolder(StoredFile):
     def below(self, names: str) -> Store:
         """Return a store over some of its files. Each name is followed by a NUL."""
         return self._store.listing.below(self.number, names).store(self._store.ways)
+
+    def version_of(self, name: str) -> Hashable | None:
+        with suppress(OSError):
+            if (location := self.location) is not None:
+                status = os.stat(location + b"/" + os.fsencode(name))
+                return status.st_size, status.st_mtime_ns, status.st_ino
+        return None
 
     def subfolders(self, prefix: str) -> list[str] | None:
         return self._store.listing.subfolders(self.number, prefix)

@@ -151,7 +151,9 @@ class RemoteStore(Store):
         fault = self._faults.get(file)
         if fault in (NO_OBJECT, BAD_KEY):
             return True
-        odd = not fault.transient if fault else head[:1] in b"<"
+        if fault is None and head.startswith(b"<"):
+            return self.listing.site(file).web
+        odd = not fault.transient if fault else not head
         return odd and named_as_store(self.listing.path(file))
 
     def is_absent(self, file: int, got: int) -> bool:
