@@ -18,8 +18,9 @@ from npystream.io.formats._format import (
     Strided,
     no_such_member,
 )
-from npystream.io.formats._hdf5_dataset import check_sources, describe
+from npystream.io.formats._hdf5_dataset import describe
 from npystream.io.formats._hdf5_file import Blocks, Recorder, encoded, leaves_file, library, opened
+from npystream.io.formats._hdf5_virtual import check_sources
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _LEAST_USER_BLOCK = 512

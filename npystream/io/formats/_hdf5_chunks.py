@@ -19,12 +19,14 @@ from npystream.io.formats._format import ListedFile, dense_strides
 from npystream.io.formats._hdf5_file import (
     REFUSALS,
     Recorder,
+    check_running,
     encoded,
     library,
     opened,
     refusal,
     turn,
 )
+from npystream.io.formats._hdf5_virtual import check_source_files
 
 _NAMES = {
     1: "deflate",
@@ -161,6 +163,7 @@ class Finder:
             if dataset.shape != self.shape[: self.axes]:
                 raise ValueError(f"its shape has changed to {dataset.shape}")
             for corner in (coords * np.array(self.parts, np.int64)).tolist():
+                check_running()
                 box = tuple(slice(at, at + n) for at, n in zip(corner, self.parts, strict=True))
                 try:
                     values = dataset[(*box[: self.axes], ...)]
@@ -170,6 +173,8 @@ class Finder:
                 chunk = np.zeros(self.parts, self.dtype)
                 chunk[tuple(map(slice, values.shape))] = values
                 results.append(chunk.reshape(-1).view(np.uint8))
+            if self.by_path:
+                check_source_files(dataset.id)
         return results
 
     def _key(self, file: ListedFile) -> Hashable:

@@ -1,8 +1,6 @@
 """How one open HDF5 dataset is read: by its strides, by its chunks, or by h5py."""
 
 import math
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,12 +19,7 @@ from npystream.io.formats._format import (
     truncated,
 )
 from npystream.io.formats._hdf5_chunks import Finder, codec_of, filter_name, load_filters
-from npystream.io.formats._hdf5_file import (
-    ask,
-    leaves_file,
-    library,
-    opened,
-)
+from npystream.io.formats._hdf5_file import ask, library
 
 _FEW_CHUNKS = 256
 """Up to this, listing the chunks costs less than opening the file again."""
@@ -136,37 +129,3 @@ def _fill(item: Any) -> bytes:
     if not is_set or plist.get_fill_time() == h5d.FILL_TIME_NEVER:
         return b""
     return np.asarray(library().Dataset(item).fillvalue, item.dtype.base).tobytes()
-
-
-def check_sources(item: Any) -> None:
-    """Refuse a virtual dataset that lacks a source, for which HDF5 would give fill values."""
-    h5py, plist = library(), item.get_create_plist()
-    if plist.get_layout() != h5py.h5d.VIRTUAL:
-        return
-    own = os.fsdecode(h5py.h5f.get_name(item))
-    count = range(plist.get_virtual_count())
-    for name, member in {
-        (plist.get_virtual_filename(k), plist.get_virtual_dsetname(k)) for k in count
-    }:
-        if "%b" in name + member:  # a series, which ends at the first that is missing
-            continue
-        path = own if name == "." else next(filter(os.path.exists, _places(name, own)), None)
-        if path is not None:
-            with opened(os.fsencode(path)) as source:
-                if leaves_file(source, member) is not None:
-                    continue
-        raise FormatError(
-            f"it is a virtual dataset, and its source {member[:200]!r} in {name[:200]!r} is "
-            "missing; put that file beside this one"
-        )
-
-
-def _places(name: str, own: str) -> Iterator[str]:
-    """Yield the paths at which HDF5 looks for a virtual dataset's source."""
-    name, folder = name.replace("%%", "%"), os.path.dirname(own)
-    if os.path.isabs(name):
-        yield name
-        name = os.path.basename(name)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":")
-    for prefix in (*prefixes, folder, "", os.path.dirname(os.path.realpath(own))):
-        yield os.path.join(prefix, name)

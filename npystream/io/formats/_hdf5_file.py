@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from npystream.errors import Error, FormatError
+from npystream.errors import ClosedError, Error, FormatError
 from npystream.io.formats._format import ListedFile
 
 REFUSALS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
@@ -27,14 +27,29 @@ _EXIT_SECONDS = 5
 Blocks = list[tuple[int, bytes]]
 """Ranges that were read ahead, each with its offset."""
 
-# h5py does one thing at a time anyway. It crashes if Python ends while a file object is open.
+# h5py does one thing at a time anyway. It crashes if Python ends while a file object is open, and
+# hangs if another thread is inside it then.
 _lock = threading.RLock()
+_exiting = False
 
 
-@atexit.register
 def _await_open_file() -> None:
+    global _exiting
+    _exiting = True
     if _lock.acquire(timeout=_EXIT_SECONDS):
         _lock.release()
+
+
+@functools.cache
+def _guard_exit() -> None:
+    """Call this once h5py is imported: its own handler must run later, when nothing reads."""
+    atexit.register(_await_open_file)
+
+
+def check_running() -> None:
+    """Keep the workers out of h5py once Python is about to end."""
+    if _exiting and threading.current_thread() is not threading.main_thread():
+        raise ClosedError("Python is exiting; read HDF5 files before that")
 
 
 def _renew_lock() -> None:
@@ -53,11 +68,13 @@ def turn() -> threading.RLock:
 def library() -> Any:
     """Import h5py."""
     try:
-        return import_module("h5py")
+        h5py = import_module("h5py")
     except ImportError as error:
         raise ImportError(
             'HDF5 files need h5py; install it with: pip install "npystream[hdf5]"'
         ) from error
+    _guard_exit()
+    return h5py
 
 
 def ask(function: str, item: Any) -> int | None:
@@ -123,6 +140,7 @@ def opened(source: Recorder | bytes) -> Iterator[Any]:
     """Open a file object or a path. What h5py raises in the block becomes a ``FormatError``."""
     h5py, handle, cause = library(), None, None
     with _lock:
+        check_running()
         try:
             handle = _open(h5py, source)
             yield handle
@@ -142,10 +160,13 @@ def opened(source: Recorder | bytes) -> Iterator[Any]:
 def refusal(error: BaseException) -> FormatError:
     """Return the error for what h5py has raised."""
     said = " ".join(str(error.args[-1] if error.args else error).split())[:300]
-    return FormatError(
-        f"h5py cannot read this HDF5 file: {said}; wait for its writer to finish, or copy it and "
-        "any files that it refers to again"
-    )
+    remedy = "wait for its writer to finish, or copy it and any files that it refers to again"
+    if "open external raw data file" in said:
+        remedy = (
+            "HDF5 seeks that from the working directory; to have it sought beside this file, start "
+            "Python with HDF5_EXTFILE_PREFIX='${ORIGIN}'"
+        )
+    return FormatError(f"h5py cannot read this HDF5 file: {said}; {remedy}")
 
 
 def _open(h5py: Any, source: Recorder | bytes) -> Any:

@@ -318,6 +318,31 @@ def test_a_missing_source_of_a_virtual_dataset_does_not_pass_for_fill_values(pat
         read(ns.Files(path), cpu)
 
 
+@pytest.mark.parametrize("source", ["inner", "link"])
+def test_nor_does_one_that_is_missing_behind_another_source(path, cpu, source):
+    inner = save_virtual(path.with_name("inner.h5"))
+    shape = oracle(inner).shape if source == "inner" else VALUES.shape
+    with h5py.File(path.with_name("link.h5"), "w") as file:
+        file["x"] = h5py.ExternalLink("part1.h5", "x")
+    layout = h5py.VirtualLayout(shape, "i4")
+    layout[:] = h5py.VirtualSource(f"{source}.h5", "x", shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+    assert check_dataset(path, cpu)
+    path.with_name("part1.h5").unlink()
+    with pytest.raises(ns.FormatError, match=r"member 'x'.*(part1|link)\.h5' is missing"):
+        read(ns.Files(path), cpu)
+
+
+def test_nor_does_one_that_is_lost_between_passes(path, cpu):
+    with ns.Reader(ns.Rows(save_virtual(path)), batch_size=3, engine=cpu) as reader:
+        (batch,) = reader
+        check_equal(batch.numpy(), oracle(path))
+        path.with_name("part1.h5").unlink()
+        with pytest.raises(ns.FormatError, match=r"member 'x'.*part1\.h5' is missing"):
+            list(reader)
+
+
 # Types
 
 

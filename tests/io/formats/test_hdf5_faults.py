@@ -376,6 +376,58 @@ def test_bytes_and_streams_never_reach_the_hdf5_library(tmp_path):
             assert "path" in message
 
 
+AT_EXIT = """
+    import atexit, sys, threading, time
+
+    import h5py
+    import npystream as ns
+
+    @atexit.register  # it runs just before h5py's own handler, which no read may outlast
+    def report():
+        time.sleep(0.1)
+        before = len(calls)
+        time.sleep(0.1)
+        print(len(calls) - before, rows[7][0] == 7 * 256 // 8, time.monotonic() - start < 4)
+
+    def slowly(*arguments, read=h5py.Dataset.__getitem__):
+        calls.append(time.sleep(0.01))
+        begun.set()
+        return read(*arguments)
+
+    def work():
+        while True:
+            try:
+                ns.Files(sys.argv[1])[0]
+            except ns.ClosedError:
+                return
+
+    calls, begun, rows = [], threading.Event(), ns.Rows(sys.argv[1])
+    h5py.Dataset.__getitem__ = slowly
+    for _ in range(2):
+        threading.Thread(target=work, daemon=True).start()
+    begun.wait()
+    start = time.monotonic()
+"""
+
+
+def test_no_other_thread_is_inside_h5py_when_python_ends(tmp_path):
+    values = np.arange(1000 * 256, dtype="i4").reshape(-1, 256) // 8
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(1, 256), scaleoffset=0)
+    assert python(AT_EXIT, path) == "0 True True"
+
+
+def test_external_storage_that_is_not_found_says_how_to_find_it(tmp_path, cpu):
+    VALUES.tofile(tmp_path / "values.bin")
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        external = [("values.bin", 0, VALUES.nbytes)]
+        file.create_dataset("x", VALUES.shape, VALUES.dtype, external=external)
+    with pytest.raises(ns.FormatError, match=r"HDF5_EXTFILE_PREFIX='\$\{ORIGIN\}'"):
+        values_of(ns.Files(path), cpu)
+    code = "import sys, npystream as ns; print(ns.Files(sys.argv[1])[0].sum())"
+    assert python(code, path, HDF5_EXTFILE_PREFIX="${ORIGIN}") == str(VALUES.sum())
+
+
 WITHOUT = """
     import sys
     sys.modules.update(dict.fromkeys(sys.argv[2:]))
