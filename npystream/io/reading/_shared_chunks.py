@@ -96,10 +96,11 @@ class SharedChunks:
         every = [bands for kinds in self._columns for bands in kinds]
         if not every or self._total <= self._room or max(b.chunk for b in every) > self._room:
             return None
-        # In a stack or a pair, the tallest chunks decide.
-        size, path = max((bands.samples, bands.path) for bands in every)
-        if size < _WASTEFUL:
+        if not (tall := [(b.samples, b.path) for b in every if b.samples >= _WASTEFUL]):
             return None
+        # In a stack or a pair, the tallest chunks decide, unless blocks of theirs would not fit.
+        fitting = {n for n in {n for n, _ in tall} if self._at_once(n, 2) <= self._room}
+        size, path = max((pair for pair in tall if pair[0] in fitting), default=min(tall))
         least = sum(max(bands.nbytes for bands in kinds) for kinds in self._columns)
         waste = f"{path}: {size:,} samples share each chunk, which will be decoded for each of them"
         if least > self._room:

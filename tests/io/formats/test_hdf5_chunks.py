@@ -145,6 +145,16 @@ def test_a_wasteful_shuffle_warns_and_gives_the_blocks_that_fit(path, small, mem
     assert stats.bytes_read < stored_bytes(path, member) + METADATA
 
 
+def test_tall_chunks_of_small_labels_do_not_decide_the_blocks(path, tmp_path, small):
+    labels = save(tmp_path / "y.h5", np.arange(len(VALUES)), chunks=len(VALUES), compression=1)
+    pair = ns.Rows(path, member="slabs"), ns.Rows(labels)
+    with (
+        pytest.warns(ns.DataWarning, match=rf"ns\.Blocks\({CHUNKS['slabs'][0]}, "),
+        ns.Reader(pair, batch_size=8, shuffle=True, engine=small) as reader,
+    ):
+        next(iter(reader))
+
+
 def test_the_warning_begins_where_the_array_outgrows_half_of_the_budget(path):
     source = ns.Rows(path, member="slabs")
     with ns.Engine(device="cpu", host_memory=2 * VALUES.nbytes + 256 * KIB) as engine:
