@@ -12,6 +12,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from npystream.io.storage._findings import Finding, summed_up
 from npystream.io.storage._walk import Step as Step
@@ -91,10 +92,21 @@ def find(
 
 
 def _holds(folder: str, pattern: str) -> bool:
-    """Say whether a folder has such files at its top, beside whatever makes it a store."""
+    """Say whether a folder has such files, outside its chunks and the stores in it."""
     if pattern == "*" or exists(os.path.join(folder, ".zarray")):
         return False
-    return any(map(matcher(pattern, fold=True), os.listdir(folder)))
+    matches, steps = matcher(pattern, fold=True), pattern_steps(pattern)
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "c":  # Zarr 3 has its chunks in c/
+                continue
+            if matches(entry.name):
+                return True
+            with suppress(OSError):
+                if entry.is_dir() and not is_store(entry.path):
+                    for _ in Walk(folder).matches(f"{entry.name}/", steps):
+                        return True
+    return False
 
 
 def _in_directory(walk: Walk, path: str, pattern: str, cwd: str) -> list[str]:

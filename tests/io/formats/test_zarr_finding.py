@@ -108,6 +108,16 @@ def test_stores_and_other_files_share_a_source(folder, tmp_path):
     check_equal(values_of(ns.Rows(where), None, device="cpu"), np.concatenate(ARRAYS[::-1]))
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_folder_of_npy_files_is_searched_though_it_has_zarr_metadata(tmp_path, version):
+    zarr.open_group(tmp_path, mode="a", zarr_format=version).create_array("x", data=ARRAYS[0])
+    (tmp_path / "train/a").mkdir(parents=True)
+    check_equal(whole(tmp_path), ARRAYS[0])
+    np.save(tmp_path / "train/a/0.npy", ARRAYS[1])
+    check_equal(whole(tmp_path), ARRAYS[1])
+    check_equal(whole(tmp_path, member="x"), ARRAYS[0])
+
+
 def test_a_relative_path_keeps_its_meaning(folder):
     with chdir(folder / "a.zarr"):
         here, beside = ns.Rows("."), ns.Rows("../b.zarr")
