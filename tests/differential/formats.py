@@ -1,11 +1,13 @@
 """The ways in which arrays are saved and damaged. A new format is one more entry of ``FORMATS``."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 import npystream as ns
+from tests.support import hdf5_files
 from tests.support.builders import SAFETENSORS_TYPES, npy, npz, tensors
 
 
@@ -48,6 +50,20 @@ def _safetensors(**others):
     }
 
 
+def _hdf5(**options):
+    def encode(arrays):
+        return hdf5_files.save(io.BytesIO(), {"other": np.ones(3), **arrays}, **options).getvalue()
+
+    def encode_any(arrays):  # one without axes cannot be chunked
+        plain = any(not array.ndim for array in arrays.values())
+        return _hdf5()["encode"](arrays) if plain and options else encode(arrays)
+
+    return {
+        "encode": encode_any,
+        "holds": lambda dtype: dtype.kind in "biufc" and dtype.isbuiltin < 2,
+    }
+
+
 def _raw(offset):
     return lambda arrays: b"\xff" * offset + b"".join(a.tobytes("A") for a in arrays.values())
 
@@ -76,6 +92,10 @@ FORMATS = {
     "safetensors": Format(**_safetensors()),
     "safetensors member": Format(
         **_safetensors(other=np.ones(3, "u1")), options=_member, several=True
+    ),
+    "hdf5": Format(**_hdf5(), orders="C", options=_member, several=True),
+    "hdf5 in chunks": Format(
+        **_hdf5(chunks=3, compression=1), orders="C", options=_member, several=True
     ),
     "raw": Format(encode=_raw(7), options=_whole_shape, damages=("missing", "truncated")),
     "raw of any length": Format(encode=_raw(0), options=_open_shape, damages=("missing",)),

@@ -1,7 +1,9 @@
 """The data that the frozen states were saved for. Nothing here may change what it writes."""
 
+import json
 import zipfile
 
+import h5py
 import numpy as np
 
 import npystream as ns
@@ -62,6 +64,22 @@ def first_file_bad(folder):
     return source
 
 
+def hdf5(folder, member):
+    with h5py.File(folder / "a.h5", "w") as file:
+        values = np.arange(9 * 2000, dtype=">i4").reshape(9, 2000)
+        file["plain"] = values
+        file.create_dataset("chunked", data=-values, chunks=(2, 1500), compression=1)
+    return ns.Rows(folder / "a.h5", member=member)
+
+
+def zarr(folder):
+    described = {"shape": [11, 5], "chunks": [4, 3], "dtype": "<i2", "order": "F", "fill_value": 7}
+    (folder := folder / "a.zarr").mkdir()
+    (folder / ".zarray").write_text(json.dumps(described | {"zarr_format": 2, "compressor": None}))
+    (folder / "0.0").write_bytes(np.arange(12, dtype="<i2").tobytes())
+    return ns.Rows(folder)
+
+
 SOURCES = {
     "files": files,
     "rows": rows,
@@ -88,6 +106,10 @@ SOURCES = {
     "concat": lambda folder: ns.concat([rows(folder), np.ones((2, 300), "<i4")]),
     "mix": lambda folder: ns.mix([rows(folder)[2:], np.ones((2, 300), "<i4")], [2, 1], length=9),
     "per_file": lambda folder: rows(folder).per_file(np.array([5, 6], "<i2")),
+    "hdf5": lambda folder: hdf5(folder, "plain"),
+    "hdf5 in chunks": lambda folder: hdf5(folder, "chunked"),
+    "hdf5 stack": lambda folder: hdf5(folder, ["plain", "chunked"]),
+    "zarr": zarr,
     "blocks": rows,
     "finished": files,
 }

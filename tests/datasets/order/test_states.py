@@ -20,7 +20,7 @@ def frozen(*names):
 
 
 VERSION_1 = frozen("states_v1.json", "states_v1_more.json")
-VERSION_2 = frozen("states_v2.json", "states_v2_sequences.json")
+VERSION_2 = frozen("states_v2.json", "states_v2_sequences.json", "states_v2_formats.json")
 
 
 def reader_of(source, **options):
