@@ -28,6 +28,8 @@ class Format:
     """Whether a file can hold more than one array."""
     compressed: bool = False
     """Whether ``Rows`` needs its arrays to fit in half of ``host_memory``."""
+    uploads: bool = True
+    """Whether it is read from bytes and streams."""
 
 
 def _npy(version):
@@ -60,6 +62,8 @@ def _hdf5(**options):
 
     return {
         "encode": encode_any,
+        "uploads": False,
+        "compressed": bool(options),
         "holds": lambda dtype: dtype.kind in "biufc" and dtype.isbuiltin < 2,
     }
 

@@ -17,6 +17,7 @@ import npystream as ns
 from tests.differential import oracle
 from tests.differential.cases import draw_case
 from tests.differential.dataset import Dataset
+from tests.differential.formats import FORMATS
 from tests.support.choices import block_order
 from tests.support.items import AsyncFile, chunks
 from tests.support.samples import named
@@ -213,7 +214,8 @@ class Trial:
         samples = group.columns[0]
         options = {k: v for k, v in samples.column.options.items() if k not in READER_ONLY}
         item, damage = group.path(samples.column, file), samples.damage(file)
-        if kind != "path" and damage != "missing":
+        uploads = FORMATS[samples.column.files[file].format].uploads
+        if kind != "path" and damage != "missing" and uploads:
             data = Path(item).read_bytes()
             size = max(len(data) // 50, 1 + self.case.seed % 200)
             item = {"bytes": data, "stream": chunks(data, size), "file": AsyncFile(data)}[kind]

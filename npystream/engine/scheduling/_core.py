@@ -32,6 +32,7 @@ from npystream.memory._transport import HostTransport, PinnedTransport, Transpor
 _log = logging.getLogger("npystream")
 
 _LEAST_REPLY = 256 << 10
+_LEAST_CHUNK = 1 << 20
 _LOADS_RECUR = 10.0
 """Seconds after a load for which more are expected."""
 
@@ -67,8 +68,8 @@ class Settings:
     def ways(self) -> Ways:
         """Return the ways to read, of which none has been taken yet."""
         replies = min(max(self.host_memory // 8, _LEAST_REPLY), Ways.reply_bytes)
-        kvikio = self.transport == "kvikio"
-        return Ways(self.direct, self.mmap, kvikio, replies, self.host_memory // 2)
+        chunks = max(self.host_memory // 2, _LEAST_CHUNK)
+        return Ways(self.direct, self.mmap, self.transport == "kvikio", replies, chunks)
 
 
 class Core:

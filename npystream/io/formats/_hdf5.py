@@ -19,7 +19,8 @@ from npystream.io.formats._format import (
     no_such_member,
 )
 from npystream.io.formats._hdf5_dataset import describe
-from npystream.io.formats._hdf5_file import Blocks, Recorder, encoded, leaves_file, library, opened
+from npystream.io.formats._hdf5_file import encoded, leaves_file, library, opened, use
+from npystream.io.formats._hdf5_recorder import Blocks, Recorder
 from npystream.io.formats._hdf5_virtual import check_sources
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -50,8 +51,7 @@ class Contents:
     @cached_property
     def members(self) -> Sequence[str]:
         try:
-            with opened(Recorder(self._file, self._blocks)) as handle:
-                return _datasets(handle)
+            return use(Recorder(self._file, self._blocks), _datasets)
         except Error as error:
             error.path = self._file.path
             raise
@@ -61,11 +61,15 @@ class Contents:
         if (like := _last_of_size.get(key)) is not None and _bears(source, like):
             return like
         name = None if member is None else member.strip("/")
+
+        def find(handle: Any) -> StoredArray | None:
+            nonlocal name
+            if member is None:
+                name = names[0] if len(names := _datasets(handle)) == 1 else None
+            return None if name is None or "\0" in name else self._find(handle, name)
+
         try:
-            with opened(source) as handle:
-                if name is None and len(names := _datasets(handle)) == 1:
-                    (name,) = names
-                stored = None if name is None or "\0" in name else self._find(handle, name)
+            stored = use(source, find)
         except Error as error:
             error.args = (about(name, error.args[0]),)
             raise

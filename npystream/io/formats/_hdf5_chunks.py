@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
@@ -18,14 +19,14 @@ from npystream.io.formats._codecs import Codec
 from npystream.io.formats._format import ListedFile, dense_strides
 from npystream.io.formats._hdf5_file import (
     REFUSALS,
-    Recorder,
     check_running,
     encoded,
     library,
-    opened,
     refusal,
     turn,
+    use,
 )
+from npystream.io.formats._hdf5_recorder import Recorder
 from npystream.io.formats._hdf5_virtual import check_source_files
 
 _NAMES = {
@@ -158,24 +159,32 @@ class Finder:
     def read(self, file: ListedFile, coords: Ints) -> list[Bytes | Failure]:
         h5py, results = library(), list[Bytes | Failure]()
         load_filters(self.filters)
-        with opened(file.location if self.by_path and file.location else Recorder(file)) as handle:
+        source = file.location if self.by_path and file.location else Recorder(file)
+
+        def read_rest(handle: Any) -> None:
             dataset = h5py.Dataset(h5py.h5d.open(handle, encoded(self.member)), readonly=True)
             if dataset.shape != self.shape[: self.axes]:
                 raise ValueError(f"its shape has changed to {dataset.shape}")
-            for corner in (coords * np.array(self.parts, np.int64)).tolist():
+            for corner in (coords[len(results) :] * np.array(self.parts, np.int64)).tolist():
                 check_running()
                 box = tuple(slice(at, at + n) for at, n in zip(corner, self.parts, strict=True))
                 try:
                     values = dataset[(*box[: self.axes], ...)]
                 except REFUSALS as error:
-                    results.append(refusal(error))
-                    continue
-                chunk = np.zeros(self.parts, self.dtype)
-                chunk[tuple(map(slice, values.shape))] = values
-                results.append(chunk.reshape(-1).view(np.uint8))
+                    values = refusal(error)
+                if isinstance(source, Recorder) and source.error is not None:
+                    return
+                results.append(values if isinstance(values, FormatError) else self._whole(values))
             if self.by_path:
                 check_source_files(dataset.id)
+
+        use(source, read_rest)
         return results
+
+    def _whole(self, values: Any) -> Bytes:
+        chunk = np.zeros(self.parts, self.dtype)
+        chunk[tuple(map(slice, values.shape))] = values
+        return chunk.reshape(-1).view(np.uint8)
 
     def _key(self, file: ListedFile) -> Hashable:
         return file.location or file.path, file.version, self.member, self.shape, self.chunks
@@ -189,8 +198,11 @@ class Finder:
             return table
         with turn():
             if (table := _tables.get(self._key(file))) is None:
-                with opened(Recorder(file)) as handle:
-                    table = self._table(library().h5d.open(handle, encoded(self.member)))
+                source = Recorder(file)
+                dataset = partial(library().h5d.open, name=encoded(self.member))
+                if file.location is None:  # this fetches the index, and is quicker to repeat
+                    use(source, lambda handle: dataset(handle).get_num_chunks())
+                table = use(source, lambda handle: self._table(dataset(handle)))
             return self._keep(file, table)
 
     def _keep(self, file: ListedFile, table: _Table) -> _Table:

@@ -9,23 +9,20 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from npystream.errors import ClosedError, Error, FormatError
-from npystream.io.formats._format import ListedFile
+from npystream.io.formats._hdf5_recorder import NotFetchedError, Recorder
+
+T = TypeVar("T")
 
 REFUSALS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
 """What h5py raises for a file that it cannot make sense of."""
-_LOCAL_AHEAD, _FIRST_AHEAD, _LATER_AHEAD = 4 << 10, 16 << 10, 512 << 10
-_FEW_BLOCKS = 4
 _MOST_LINKS = 16
 _EXIT_SECONDS = 5
-
-Blocks = list[tuple[int, bytes]]
-"""Ranges that were read ahead, each with its offset."""
 
 # h5py does one thing at a time anyway. It crashes if Python ends while a file object is open, and
 # hangs if another thread is inside it then.
@@ -90,49 +87,16 @@ def ask(function: str, item: Any) -> int | None:
 _symbols = functools.cache(ctypes.PyDLL)
 
 
-class Recorder:
-    """The file object that h5py reads. It notes each range, and the first error."""
-
-    def __init__(self, file: ListedFile, blocks: Blocks | None = None) -> None:
-        self.file, self._blocks = file, [] if blocks is None else blocks
-        self._position = 0
-        self.ranges: list[tuple[int, int]] = []
-        self.error: BaseException | None = None
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        self._position = offset + (0, self._position, self.file.size)[whence]
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        """An exception would leave HDF5 unable to close the file, so zeros stand for what fails."""
-        view = memoryview(buffer).cast("B")
-        start = min(max(self._position, 0), self.file.size)
-        stop, data = min(start + len(view), self.file.size), b""
-        self.ranges.append((start, stop))
+def use(source: Recorder | bytes, action: Callable[[Any], T]) -> T:
+    """Return what ``action`` makes of the open file. It may be called several times."""
+    while True:
         try:
-            data = self.read(start, stop) if self.error is None else b""
-        except BaseException as error:
-            self.error = error
-        view[:] = data.ljust(len(view), b"\0")
-        return len(view)
-
-    def read(self, start: int, stop: int) -> bytes:
-        """Return a range. HDF5 makes many small reads, so more is read than it asks for."""
-        file, blocks = self.file, self._blocks
-        for first, block in reversed(blocks):
-            if first <= start and stop <= first + len(block):
-                return block[start - first : stop - first]
-        ahead = _LOCAL_AHEAD * (not blocks)
-        if file.location is None:  # an index of chunks lies all over the file
-            ahead = _FIRST_AHEAD if len(blocks) < _FEW_BLOCKS else _LATER_AHEAD
-        if stop - start >= ahead:
-            return file.read(start, stop - start)
-        first = start - start % _LOCAL_AHEAD if stop - start + _LOCAL_AHEAD <= ahead else start
-        block = file.read(first, min(ahead, file.size - first))
-        blocks[:] = [*blocks[:_FEW_BLOCKS], *blocks[_FEW_BLOCKS:][-_FEW_BLOCKS:], (first, block)]
-        return block[start - first : stop - first]
+            with opened(source) as handle:
+                return action(handle)
+        except NotFetchedError as missing:
+            assert isinstance(source, Recorder)
+            span = missing.args
+        source.fetch(*span)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import threading
 from itertools import islice
 
 import h5py
@@ -260,6 +261,24 @@ def test_a_large_index_on_a_server_takes_few_requests(tmp_path, upload, server):
     save(tmp_path / "a.h5", array, chunks=(1, 16), userblock_size=512)
     check_equal(ns.Rows(upload(tmp_path), pattern="*.h5")[4321], array[4321])
     assert len(server.requests) < 30
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_request_is_awaited_inside_h5py(tmp_path, upload, server, cpu, layout):
+    """Any thread that a request needs may be collecting an object of h5py's, under its lock."""
+    array, free = noise("u1", (900, 60)), []
+    save(tmp_path / "a.h5", array, **LAYOUTS[layout] and LAYOUTS[layout] | {"chunks": (3, 60)})
+    source = ns.Rows(upload(tmp_path), pattern="*.h5")
+
+    def try_the_lock(key):
+        taker = threading.Thread(target=h5py.h5p.create, args=[h5py.h5p.FILE_ACCESS], daemon=True)
+        taker.start()
+        taker.join(2)
+        free.append(not taker.is_alive())
+
+    server.fault = try_the_lock
+    check_equal(values_of(source, cpu), array)
+    assert set(free) == {True}
 
 
 @pytest.mark.parametrize("member", ["link", "external", "virtual"])
