@@ -46,9 +46,8 @@ def type_in_2(entry: object) -> np.dtype[Any]:
 def type_in_3(entry: object, order: str) -> np.dtype[Any]:
     """Return the type that ``data_type`` stands for, in the byte order ``<`` or ``>``."""
     if _NARROW_FLOAT.fullmatch(name := named(entry)[0]):
-        if (dtype := _narrow_float(name)).itemsize > 1 and order == ">":
-            raise _unsupported(f"big-endian {name}", "a little-endian one")
-        return dtype
+        dtype = _narrow_float(name)
+        return dtype.newbyteorder(">") if dtype.itemsize > 1 and order == ">" else dtype
     return _built(_descr_in_3(entry, order), entry)
 
 
@@ -133,7 +132,7 @@ def fill_of(entry: object, dtype: np.dtype[Any]) -> bytes:
 
 
 def _item(entry: object, dtype: np.dtype[Any]) -> bytes | None:
-    kind = "f" if dtype.isbuiltin == 2 else dtype.kind  # 2 is a type of another library's
+    kind = "f" if _NARROW_FLOAT.fullmatch(dtype.type.__name__) else dtype.kind
     match kind, entry:
         case "m" | "M", None | "NaT":
             return _item(-(2**63), dtype)
@@ -148,7 +147,7 @@ def _item(entry: object, dtype: np.dtype[Any]) -> bytes | None:
                 return bits if dtype.str[0] == ">" else bits[::-1]
         case "f", str() | int() | float():
             value = np.array(_FLOATS[entry] if isinstance(entry, str) else entry, np.float64)
-            return value.astype(dtype).tobytes()
+            return value.astype(dtype.type).tobytes()[:: 1 if dtype.isnative else -1]
         case "c", [real, imaginary] if real is not None and imaginary is not None:
             part = np.dtype(f"{dtype.str[0]}f{dtype.itemsize // 2}")
             first, second = _item(real, part), _item(imaginary, part)

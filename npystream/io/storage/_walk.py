@@ -21,7 +21,7 @@ MARKS = ("zarr.json", ".zarray", ".zgroup")
 """A folder with one of these is a Zarr store, which counts as one file."""
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_NAMED_AS_A_FILE = re.compile(r"\.[A-Za-z]{2,4}\Z")
+NAMED_AS_A_FILE = re.compile(r"\.[A-Za-z]{2,4}\Z")
 _NEAR_SUFFIX = re.compile(rf"\.(?:{'|'.join(NEAR_SUFFIXES)})/")
 _IF_MEANT = "or give a list of the paths if that is meant"
 
@@ -131,7 +131,7 @@ class Walk:
         remedy = f"mount or restore its target, {IF_UNWANTED}"
         for name in broken:
             listed = wanted(name) if callable(wanted) else name == wanted
-            if not listed and not _NAMED_AS_A_FILE.search(name):
+            if not listed and not NAMED_AS_A_FILE.search(name):
                 self._noted.add(Finding(folder + name, cause, remedy))
 
     def _note_near_misses(

@@ -31,8 +31,8 @@ CASES = {
         for protocol in range(6)
         for value in (np.arange(3), {"a": 1})
     },
-    "hdf5": (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5", "h5py"),
-    "netcdf": (b"CDF\1" + bytes(99), "a netCDF file", "xarray"),
+    "hdf5": (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5", "copy it"),
+    "netcdf": (b"CDF\1" + bytes(99), "classic netCDF file", "nccopy"),
     "matlab": (b"MATLAB 5.0 MAT-file".ljust(128), "MATLAB file", "loadmat"),
     "gzip": (gzip.compress(ARRAY), "gzip", "gunzip"),
     "bzip2": (bz2.compress(ARRAY), "bzip2", "bunzip2"),

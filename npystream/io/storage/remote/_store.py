@@ -17,10 +17,10 @@ from npystream._typing import Ints
 from npystream.errors import FormatError
 from npystream.io.storage._store import Store, changed
 from npystream.io.storage._table import Buffer, Outcome
-from npystream.io.storage._walk import named_as_store
+from npystream.io.storage._walk import NAMED_AS_A_FILE, named_as_store
 from npystream.io.storage._ways import Ways
 from npystream.io.storage.remote._client import Site
-from npystream.io.storage.remote._faults import BAD_KEY, NO_OBJECT, Fault
+from npystream.io.storage.remote._faults import NO_OBJECT, Fault
 from npystream.io.storage.remote._fetch import ByteRange, ObjectRanges, Reply, Stamp, fetch
 from npystream.io.storage.remote._retries import Outage
 
@@ -148,13 +148,12 @@ class RemoteStore(Store):
 
     def may_be_folder(self, file: int, got: int, head: bytes) -> bool:
         """A web server may answer for a folder with a page, a redirection or a refusal."""
-        fault = self._faults.get(file)
-        if fault in (NO_OBJECT, BAD_KEY):
-            return True
-        if fault is None and head.startswith(b"<"):
-            return self.listing.site(file).web
-        odd = not fault.transient if fault else not head
-        return odd and named_as_store(self.listing.path(file))
+        fault, url = self._faults.get(file), self.listing.path(file)
+        if fault is None and not head.startswith(b"<"):
+            return not head and named_as_store(url)
+        if named_as_store(url):
+            return fault is None or not fault.transient
+        return fault in (None, NO_OBJECT) and not NAMED_AS_A_FILE.search(url)
 
     def is_absent(self, file: int, got: int) -> bool:
         return self._faults[int(file)] is NO_OBJECT
