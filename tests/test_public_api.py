@@ -19,17 +19,20 @@ ERRORS = {
     "MismatchError": ValueError,
     "UnsupportedDTypeError": TypeError,
 }
-ARRAY = "data device dtype jax nbytes numpy record_stream shape tolist torch"
+ARRAY = "data device dtype jax nbytes numpy record_stream shape to_host tolist torch"
 LISTED = "dtype paths per_file replace shape"
 MEMBERS = {
     "Batch": f"{ARRAY} epoch indices paths regions rows shapes tags valid",
     "Blocks": "",
-    "Engine": "aclose close load load_all native stats take",
+    "Engine": "aclose close load load_all native save stats take",
     "concat": "",
     "mix": "",
     "split": "",
     "subset": "",
     "Feed": "close put",
+    "Writer": "write write_sync",
+    "encode": "",
+    "save": "",
     "load": "",
     "load_all": "",
     "Raw": "",
@@ -52,7 +55,10 @@ SIGNATURES = {
     "transport='auto', direct=False, mmap=None, max_header='1MiB', max_upload='1GiB')",
     "Feed": "(*, shape, dtype, capacity='256MiB', max_wait=0.005)",
     "load": "(item, *, device='auto', format=None, member=None, field=None, region=None, "
-    "view=None, dtype=None)",
+    "view=None, dtype=None, shape=None)",
+    "save": "(target, data, *, compress=False)",
+    "encode": "(data, *, compress=False)",
+    "Writer": "(path, *, length=None, engine=None)",
     "load_all": "(item, *, device='auto', members=None, format=None)",
     "Box": "(start, shape)",
     "RandomCrop": "(shape)",

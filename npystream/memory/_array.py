@@ -1,7 +1,8 @@
 """What a tensor and a batch have in common."""
 
 import math
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -28,6 +29,8 @@ class Array:
     _dtype: np.dtype[Any]  # the storage type, also for an enum
     _enum: EnumDType | None
     _data: Any
+    _download: ClassVar[Callable[["Array"], Awaitable[NDArray[Any]]]]
+    """Set by the engine, which lies in a layer above."""
 
     @property
     def data(self) -> Any:
@@ -77,6 +80,13 @@ class Array:
             with lease.allocator.gpu.calls("copy an array to the host"):
                 lease.allocator.wrap(lease, self._offset, raw.shape, raw.dtype).get(out=raw)
         return np.ndarray(self._shape, self._dtype, raw)
+
+    async def to_host(self) -> NDArray[Any]:
+        """Like :meth:`numpy`, without blocking the loop.
+
+        A copy from the GPU comes after the work queued on the caller's current stream.
+        """
+        return self.numpy() if self.device == "cpu" else await self._download()
 
     def tolist(self) -> Any:
         """Return the values as nested Python lists, with members for an enum's values.

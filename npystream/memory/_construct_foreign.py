@@ -60,7 +60,7 @@ class OnGpu:
 
     def download(self) -> NDArray[Any]:
         """Copy the bytes that it spans, since gathering them on the GPU would take a kernel."""
-        start, size = _extent(self.shape, self.strides, self.dtype)
+        start, size = extent_of(self.shape, self.strides, self.dtype)
         if not size:
             return np.empty(self.shape, self.dtype)
         raw = np.empty(size, np.uint8)
@@ -158,7 +158,7 @@ def _from_dlpack(data: Any) -> NDArray[Any] | OnGpu:
     address = (tensor.data or 0) + tensor.byte_offset
     if kind in _GPU_KINDS:
         return OnGpu(f"cuda:{index}", address, shape, strides, dtype, (LEGACY_STREAM,), capsule)
-    start, size = _extent(shape, strides, dtype)
+    start, size = extent_of(shape, strides, dtype)
     if not size:
         return np.empty(shape, dtype)
     memory: Any = (ctypes.c_uint8 * size).from_address(address + start)
@@ -188,7 +188,7 @@ def _packed(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
 
 
-def _extent(
+def extent_of(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
 ) -> tuple[int, int]:
     """The lowest byte, counted from the first element, and the number of bytes spanned."""

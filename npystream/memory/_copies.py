@@ -1,4 +1,4 @@
-"""The stream that copies to batches, and the thread that waits for those copies.
+"""A stream that copies to or from a GPU, and the thread that waits for those copies.
 
 There is no lock: CUDA orders the calls of several threads, and each copy's event is recorded after
 it by the same thread. The stream has a fixed number of events, and taking one is the permission to
@@ -51,8 +51,17 @@ class CopyStream:
             self._drain()
             raise
 
-    def queue(self, moves: Sequence[Move], kind: int, leases: list[Lease], done: Done) -> None:
-        """Queue copies, and hold ``leases`` until they end. Then ``done`` is called, once.
+    def queue(
+        self,
+        moves: Sequence[Move],
+        kind: int,
+        leases: list[Lease],
+        done: Done,
+        after: Sequence[int] = (),
+    ) -> None:
+        """Queue copies behind the events ``after``, and hold ``leases`` until they end.
+
+        Then ``done`` is called, once.
 
         Raises:
             DeviceError: The stream is closed. Any other failure goes to ``done``.
@@ -60,9 +69,11 @@ class CopyStream:
         event, failure = self._events.get(), None
         if event is None:
             self._events.put(None)
-            raise DeviceError("the engine was closed during a read")
+            raise DeviceError("the engine was closed during a copy")
         try:
             with self._gpu.calls("copy a batch") as runtime:
+                for earlier in after:
+                    runtime.streamWaitEvent(self.handle, earlier)
                 for target, source, size in moves:
                     runtime.memcpyAsync(target, source, size, kind, self.handle)
                 runtime.eventRecord(event, self.handle)

@@ -23,7 +23,7 @@ def note_stream(lease: Lease, gpu: Gpu, handle: int, stream: object = None) -> N
     """
     if handle in _ALWAYS_FENCED or handle in lease.streams:
         return
-    for owner in (stream, *_current_streams(gpu)):
+    for owner in (stream, *current_streams(gpu)):
         if owner is not None and stream_handle(owner) == handle and _owns(owner, handle, gpu):
             lease.streams[handle] = owner
             return
@@ -49,7 +49,8 @@ def stream_handle(stream: object) -> int:
     return handle
 
 
-def _current_streams(gpu: Gpu) -> list[object]:
+def current_streams(gpu: Gpu) -> list[object]:
+    """Return the calling thread's streams in CuPy and, if that uses CUDA, in PyTorch."""
     streams = [gpu.cupy.cuda.get_current_stream(gpu.index)]
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():

@@ -24,6 +24,7 @@ from npystream.io.storage._stores import let_clients_finish, load_kvikio
 from npystream.io.storage._ways import Ways
 from npystream.memory import _janitor, _pool
 from npystream.memory._devices import DeviceChoice
+from npystream.memory._downloads import Downloads
 from npystream.memory._gpu import mark_private_thread
 from npystream.memory._host import HostAllocator
 from npystream.memory._staging import StagingTransport
@@ -89,6 +90,9 @@ class Core:
         self.load_guess = LoadGuess()
         self.load_lanes: dict[int, Any] = {}
         """The lane of each thread that has loads under way."""
+        self.write_lane: Any = None
+        self._downloads: dict[str, Downloads] = {}
+        self._downloads_lock = threading.Lock()
         self.loaded_at = -math.inf
         """When a load last ended."""
         self._lock = threading.Lock()
@@ -138,6 +142,19 @@ class Core:
                     scheduler.end()
             return self._started
 
+    def downloads(self, device: str) -> Downloads:
+        """Return the way from a GPU to the host, which need not be this engine's. For a worker."""
+        with self._downloads_lock:
+            self.scheduler.check()
+            if device not in self._downloads:
+                self._downloads[device] = Downloads(device, self._download_room, self.scheduler.end)
+            return self._downloads[device]
+
+    def unused(self) -> tuple[int, int]:
+        """Return the bytes kept for reuse, on the host and on the device."""
+        host, device = self.transport.unused()
+        return host + sum(way.slots.unused for way in [*self._downloads.values()]), device
+
     def abandon(self) -> None:
         """Begin to close. Safe in a finalizer."""
         self.closing.fail(ClosedError("the engine is closed; make a new Engine"))
@@ -165,7 +182,10 @@ class Core:
         try:
             _log.debug("engine on %s starts with %s", self.device, self.settings)
             deadline = scheduler.serve(started)
-            if not transport.close(max(deadline - time.monotonic(), GRACE / 20)):
+            with self._downloads_lock:
+                ways: list[Transport | Downloads] = [transport, *self._downloads.values()]
+            ended = [way.close(max(deadline - time.monotonic(), GRACE / 20)) for way in ways]
+            if not all(ended):
                 _log.warning("closed with copies still under way; their buffers are set aside")
             _log.debug("engine on %s has closed", self.device)
         finally:
@@ -204,11 +224,20 @@ class Core:
                 ledger.output.limit = max(ledger.output.limit - staging.nbytes, 1)
         return self.transport
 
+    def _download_room(self) -> int:
+        return self._room(self.ledger.host) - self.transport.unused()[0]
+
     def _room(self, budget: Budget) -> int:
         return budget.room() if self.scheduler.idle_seconds() < _pool.IDLE_SECONDS else 0
 
 
 _running: set[Core] = set()
+
+
+def core_of(pool: object) -> Core | None:
+    """Return the core whose blocks these are, if it is still open."""
+    usable = (core for core in [*_running] if core.running and not core.scheduler.ended)
+    return next((core for core in usable if core.transport.blocks is pool), None)
 
 
 @atexit.register

@@ -1,15 +1,16 @@
 """The public face of an engine, and the default engines."""
 
+import inspect
 import os
 import reprlib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, final, overload
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from npystream._machine import cores
 from npystream._options import byte_size, flag, one_of, whole_number
@@ -18,18 +19,29 @@ from npystream.datasets._doubts import report
 from npystream.datasets._given import Sources
 from npystream.datasets._sources import NotAPath, SourceArgument
 from npystream.datasets._take import open_take
-from npystream.engine.scheduling._core import Core, Settings
-from npystream.engine.scheduling._items import Item, content_of, open_all, open_one
+from npystream.engine.scheduling._core import Core, Settings, core_of
+from npystream.engine.scheduling._items import Item, ShapeCheck, content_of, open_all, open_one
 from npystream.engine.scheduling._load_lane import LoadRequest, on_worker, run_loads
 from npystream.engine.scheduling._promise import Promise
+from npystream.engine.scheduling._saving import (
+    Chunks,
+    Encoding,
+    Target,
+    copy_to_host,
+    save_file,
+    save_stream,
+)
 from npystream.engine.scheduling._stats import EngineStats
 from npystream.engine.scheduling._upload import Upload
 from npystream.io import native
 from npystream.io.formats._registry import FormatArgument, checked_format
 from npystream.io.reading._selection import SampleOptions, Selection
+from npystream.io.storage._new_file import NewFile
+from npystream.memory._array import Array
 from npystream.memory._batch import Batch
 from npystream.memory._cuda import DeviceAllocator
 from npystream.memory._devices import DeviceChoice
+from npystream.memory._outgoing import Outgoing
 from npystream.memory._tensor import Tensor
 
 K = TypeVar("K")
@@ -40,7 +52,7 @@ _MOST_THREADS = 16
 
 @final
 class Engine:
-    """The threads, buffers and copy stream that any number of readers, feeds and loads share.
+    """The threads, buffers and copy stream that any number of readers, loads and saves share.
 
     An engine starts when it is entered or first used, and closes when it is left or dropped.
     Batches stay valid after that. Sizes are integers or strings such as ``"512MiB"``, and are
@@ -117,6 +129,7 @@ class Engine:
         region: object = None,
         view: object = None,
         dtype: object = None,
+        shape: Sequence[int | None] | None = None,
     ) -> Tensor:
         """Read one array of an item to the engine's device. The options are ``Files``'s.
 
@@ -124,9 +137,11 @@ class Engine:
         bad item raises here and nowhere else. Cancelling leaks nothing.
 
         Args:
-            item: A path; bytes or a NumPy array, which must not change until this returns; an
-                async file; or an async iterable of bytes. HDF5 and Zarr are read only from a path
-                or a ``Remote``.
+            item: A path; bytes, an ``io.BytesIO`` or a NumPy array, which must not change until
+                this returns; an async file; or an async iterable of bytes. HDF5 and Zarr are
+                read only from a path or a ``Remote``.
+            shape: The shape that the result must have, with ``None`` for any length. It is checked
+                at the header.
 
         Raises:
             LimitError: The item is past ``max_header`` or, if bytes or a stream, ``max_upload``;
@@ -135,6 +150,8 @@ class Engine:
         options = SampleOptions.checked(
             member=member, field=field, region=region, view=view, dtype=dtype, format=format
         )
+        if shape is not None:
+            options = replace(options, check_shape=ShapeCheck.of(shape))
         core = await self._started()
         if (content := content_of(item, core)) is not None:
             file = (content, options) if isinstance(content, str) else None
@@ -202,12 +219,30 @@ class Engine:
         batches = await run_loads(core, [LoadRequest(load) for load in loads])
         return given.pack([[_handed_over(batch)] for batch in batches])[0]
 
+    async def save(self, target: Target, data: object, *, compress: bool = False) -> None:
+        """Write an array as ``.npy``, or a dict of arrays as ``.npz``.
+
+        A path appears whole, synced and by rename, or not at all. The arrays must not change until
+        this returns. A copy from a GPU comes after the work queued on the caller's current stream.
+
+        Args:
+            target: A path, whose name is not changed; or an async file, which is left open.
+            data: A ``Tensor``, a ``Batch``, or a NumPy, CuPy or DLPack array on either device; or a
+                dict of those by name.
+            compress: Whether to deflate the members of an ``.npz``.
+
+        Raises:
+            UnsupportedDTypeError: A type has no fixed size.
+            OSError: The file cannot be made or written.
+        """
+        await _save(self._started, target, Encoding(data, compress))
+
     def stats(self) -> EngineStats:
         """Return a frozen snapshot of the memory held, the queue and the waits."""
         core = self._core
         if core.forked or not core.running:
             return EngineStats()
-        ledger, (host_cached, device_cached) = core.ledger, core.transport.unused()
+        ledger, (host_cached, device_cached) = core.ledger, core.unused()
         with core.scheduler.lock:
             return EngineStats(
                 host_bytes=ledger.host.held,
@@ -291,10 +326,18 @@ async def load(
     region: object = None,
     view: object = None,
     dtype: object = None,
+    shape: Sequence[int | None] | None = None,
 ) -> Tensor:
     """Read one item on the default engine of ``device``; see :meth:`Engine.load`."""
     return await (await _default_for(device)).load(
-        item, format=format, member=member, field=field, region=region, view=view, dtype=dtype
+        item,
+        format=format,
+        member=member,
+        field=field,
+        region=region,
+        view=view,
+        dtype=dtype,
+        shape=shape,
     )
 
 
@@ -307,6 +350,44 @@ async def load_all(
 ) -> dict[str, Tensor]:
     """Read an item's arrays on the default engine of ``device``; see :meth:`Engine.load_all`."""
     return await (await _default_for(device)).load_all(item, members=members, format=format)
+
+
+async def save(target: Target, data: object, *, compress: bool = False) -> None:
+    """Write a file on the default engine of the data's device; see :meth:`Engine.save`."""
+    encoding = Encoding(data, compress)
+    await _save(default_engine(encoding.device)._started, target, encoding)
+
+
+def encode(data: object, *, compress: bool = False) -> AsyncIterator[bytes]:
+    """Return the bytes that :func:`save` would write, in chunks of about 1 MiB at most.
+
+    ``data`` is checked by this call, and must not change until the last chunk has been taken.
+    """
+    encoding = Encoding(data, compress)
+    return Chunks(default_engine(encoding.device)._started, encoding)
+
+
+async def _save(start: Callable[[], Awaitable[Core]], target: Any, encoding: Encoding) -> None:
+    if isinstance(target, str | os.PathLike):
+        file = NewFile(target, "target")
+        await save_file(await start(), file, encoding)
+    elif inspect.iscoroutinefunction(getattr(target, "write", None)):
+        await save_stream(target, Chunks(start, encoding))
+    else:
+        raise TypeError(
+            f"target must be a path or an async file, not {reprlib.repr(target)}; for anything "
+            "else, take the bytes from npystream.encode(data)"
+        )
+
+
+async def _download(array: Array) -> NDArray[Any]:
+    """Copy on the engine that read the array, if that is still open."""
+    outgoing = Outgoing(array, "the array")
+    core = core_of(array._lease.pool) or await default_engine(array.device)._started()
+    return await copy_to_host(core, outgoing)
+
+
+Array._download = _download
 
 
 async def _default_for(device: str) -> Engine:

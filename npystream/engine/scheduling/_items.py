@@ -1,18 +1,22 @@
 """What can be loaded, and how a worker opens it."""
 
 import inspect
+import io
 import os
 import reprlib
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npystream._options import whole_number
+from npystream._typing import Shape
 from npystream.datasets._array import plain_array
 from npystream.engine.scheduling._core import Core
-from npystream.errors import LimitError
+from npystream.errors import LimitError, MismatchError
 from npystream.io.formats._format import Contents, SingleArray, StoredArray
 from npystream.io.formats._registry import UNNAMED, Parser, find_array
 from npystream.io.reading._item_read import ItemRead, as_stored
@@ -34,6 +38,7 @@ Item = (
     | bytes
     | bytearray
     | memoryview
+    | io.BytesIO
     | NDArray[Any]
     | AsyncFile
     | AsyncIterable[bytes]
@@ -48,6 +53,28 @@ class Uploaded(NamedTuple):
 
 Content = str | Remote | Uploaded | NDArray[Any]
 """An item that is all there."""
+
+
+@dataclass(frozen=True)
+class ShapeCheck:
+    """Refuses an item unless its shape is ``wanted``, where ``None`` is any length."""
+
+    wanted: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, shape: object) -> "ShapeCheck":
+        """Check the option ``shape``."""
+        if not isinstance(shape, tuple | list):
+            raise TypeError(f"shape must be a tuple of lengths or None, not {shape!r}")
+        return cls(tuple(n if n is None else whole_number("shape", n, minimum=0) for n in shape))
+
+    def __call__(self, shape: Shape) -> None:
+        pairs = zip(shape, self.wanted, strict=False)
+        if len(shape) != len(self.wanted) or any(want not in (None, n) for n, want in pairs):
+            raise MismatchError(
+                f"the item has the shape {shape}, expected {self.wanted}; "
+                "send an array of that shape"
+            )
 
 
 def is_async_file(item: object) -> bool:
@@ -68,13 +95,17 @@ def content_of(item: object, core: Core) -> Content | None:
         return plain_array(item)
     if is_async_file(item) or isinstance(item, AsyncIterable):
         return None
+    if isinstance(item, io.BytesIO):
+        # One that has just been written is at its end. `getvalue` copies nothing.
+        whole = memoryview(item.getvalue())
+        item = whole[item.tell() :] or whole
     try:
         view = memoryview(item).cast("B")  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(
-            "an item must be a path, a Remote, contiguous bytes, a NumPy array, an async file or "
-            f"an async iterable of bytes, not {reprlib.repr(item)}; for an ordinary file, pass "
-            "its path"
+            "an item must be a path, a Remote, contiguous bytes, a BytesIO, a NumPy array, an "
+            f"async file or an async iterable of bytes, not {reprlib.repr(item)}; "
+            "for an ordinary file, pass its path"
         ) from None
     check_upload("the item has", len(view), core, None)
     return Uploaded(Opened.of(MemoryStore([view], None)))

@@ -43,7 +43,7 @@ class EngineStats:
     """Kept for reuse, pinned memory included."""
     device_cached_bytes: int = 0
     queue_depth: int = 0
-    """Loads, feed items and pieces of batches that wait for a worker or for memory."""
+    """Loads, saves, feed items and pieces of batches that wait for a worker or for memory."""
     queue_wait: float = 0.0
     """Seconds that loads have waited to begin, in total."""
     memory_waits: int = 0
