@@ -33,7 +33,7 @@ from npystream.errors import ClosedError, LimitError
 from npystream.io.reading._batch_layout import Piece
 
 if TYPE_CHECKING:
-    from npystream.engine.reader._feed_pass import FeedPlanner
+    from npystream.engine.reader._feed_planner import FeedPlanner
     from npystream.engine.reader._planner import Planner
 
 
@@ -365,9 +365,10 @@ class Pass(ABC):
         with self._scheduler.lock:
             if self.ending is None:
                 self._scheduler.add(self)
-                self._ledger.allow(
-                    self._allowance, IN_HAND * typical.kept, IN_HAND * typical.passing
-                )
+                self._keep_blocks_for(typical)
+
+    def _keep_blocks_for(self, typical: Cost) -> None:
+        self._ledger.allow(self._allowance, IN_HAND * typical.kept, IN_HAND * typical.passing)
 
     def _new_job(self, steps: int, cost: Cost, stock: int) -> Job:
         make = functools.partial(TransformJob, self._transform) if self._transform else Job

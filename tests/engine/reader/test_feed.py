@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from tests.support.builders import header, npy
+from tests.support.builders import header, npy, npz
 
 
 def item(value, shape=(2, 3), dtype="f4"):
@@ -114,6 +114,23 @@ async def test_any_shape_and_type_is_batched(engine, shape, dtype, count):
     feed.close()
     (batch,) = [batch async for batch in reader]
     np.testing.assert_array_equal(batch.numpy(), np.stack(arrays), strict=True)
+
+
+async def test_each_put_chooses_its_member_and_format(engine):
+    feed, values = new_feed(), [np.full((2, 3), value, "f4") for value in range(4)]
+    reader = ns.Reader(feed, batch_size=8, engine=engine)
+    archive, raw = npz(np.savez, a=values[0], b=values[1]), ns.Raw("f4", shape=(2, 3))
+    await feed.put(archive, 0, member="a")
+    await feed.put(stream(archive), 1, member="b")
+    await feed.put(values[2].tobytes(), 2, format=raw)
+    await feed.put(stream(values[3].tobytes()), 3, format=raw)
+    for options in ({}, {"member": "c"}, {"member": ["a", "b"]}):
+        with pytest.raises(ns.MismatchError):
+            await feed.put(archive, **options)
+    with pytest.raises(TypeError, match="member"):
+        await feed.put(archive, member=0)
+    feed.close()
+    assert [tags(batch) async for batch in reader] == [[0, 1, 2, 3]]
 
 
 async def test_an_enum_feed_checks_its_codes(engine):
