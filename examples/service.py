@@ -1,8 +1,8 @@
-"""A web service that batches uploaded complex signals and answers each with its peak frequency.
+"""A web service that batches complex signals of any length and answers each with an array.
 
 pip install fastapi uvicorn
 python examples/service.py
-curl --data-binary @signal.npy http://127.0.0.1:8000/peak
+curl --data-binary @signal.npy -o filtered.npy http://127.0.0.1:8000/filter
 """
 
 import argparse
@@ -15,18 +15,20 @@ from dataclasses import asdict
 import numpy as np
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 import npystream as ns
 
-SHAPE = (1024,)
 BATCH_SIZE = 32
 MAX_UPLOAD = "1MiB"
 
 
-def model(batch: ns.Batch) -> list[int]:
+def model(batch: ns.Batch) -> list[np.ndarray]:
     """Stand in for a real model, which would take ``batch.torch()`` or ``batch.data``."""
-    return np.abs(np.fft.fft(batch.numpy())).argmax(axis=1).tolist()
+    filtered = np.diff(batch.numpy(), axis=1, prepend=np.complex64(0))
+    # Each signal was padded to the batch's longest, and `shapes` has its own length.
+    return [row[:length] for row, (length,) in zip(filtered, batch.shapes, strict=True)]
 
 
 async def answer_batches(reader: ns.Reader) -> None:
@@ -34,18 +36,18 @@ async def answer_batches(reader: ns.Reader) -> None:
     async with reader:  # Leaving closes the feed, so a failed device turns new requests away.
         async for batch in reader:
             try:
-                peaks = await asyncio.to_thread(model, batch)
+                results = await asyncio.to_thread(model, batch)
             except Exception:
                 logging.getLogger(__name__).exception("the model failed on a batch")
-                peaks = [None] * len(batch)
-            for answer, peak in zip(batch.tags, peaks, strict=True):
+                results = [None] * len(batch)
+            for answer, result in zip(batch.tags, results, strict=True):
                 if not answer.done():  # A request that timed out has cancelled its future.
-                    answer.set_result((peak, len(batch)))
+                    answer.set_result((result, len(batch)))
 
 
 def create_app(device: str, timeout: float, max_wait: float) -> FastAPI:
     engine = ns.Engine(device=device, max_upload=MAX_UPLOAD)
-    feed = ns.Feed(shape=SHAPE, dtype="complex64", max_wait=max_wait)
+    feed = ns.Feed(shape=(None,), dtype="complex64", ragged="pad", max_wait=max_wait)
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
@@ -60,15 +62,15 @@ def create_app(device: str, timeout: float, max_wait: float) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan)
 
-    @app.post("/peak")
-    async def find_peak(request: Request) -> dict[str, int]:
+    @app.post("/filter")
+    async def filter_signal(request: Request) -> StreamingResponse:
         answer = asyncio.get_running_loop().create_future()
         queued = False
         try:
             async with asyncio.timeout(timeout):
                 await feed.put(request.stream(), tag=answer)
                 queued = True
-                peak, batch_size = await answer
+                result, batch_size = await answer
         except TimeoutError:
             status = 504 if queued else 408
             raise HTTPException(status, "timed out", {"Connection": "close"}) from None
@@ -80,9 +82,13 @@ def create_app(device: str, timeout: float, max_wait: float) -> FastAPI:
             raise HTTPException(503, "the service is unavailable") from None
         except ns.Error as error:
             raise HTTPException(400, str(error)) from None
-        if peak is None:
+        if result is None:
             raise HTTPException(500, "the model failed")
-        return {"peak": peak, "batch_size": batch_size}
+        return StreamingResponse(
+            ns.encode(result),
+            headers={"Batch-Size": str(batch_size)},
+            media_type="application/octet-stream",
+        )
 
     @app.get("/stats")
     async def stats() -> dict[str, int | float]:

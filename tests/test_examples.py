@@ -1,5 +1,6 @@
 """The examples that need no heavy partner give the samples that they claim to."""
 
+import asyncio
 import re
 from collections import Counter
 
@@ -156,3 +157,28 @@ def test_mri_draws_a_body_with_a_bright_spot(capsys):
     assert matched.startswith(f"{sum(slices for slices, _ in mri.VOLUMES)} images match")
     counts = Counter("".join(picture))
     assert 0 < counts["#"] < counts["+"] < counts.total()
+
+
+def test_embeddings_report_that_they_match_numpy(capsys):
+    example("embeddings").main("cpu")
+    assert capsys.readouterr().out == "100 embeddings of 16 values match NumPy\n"
+
+
+def test_the_embeddings_check_notices_rows_out_of_order(tmp_path):
+    embeddings, folder, target = example("embeddings"), tmp_path / "clips", tmp_path / "out.npy"
+    embeddings.write_clips(folder)
+    asyncio.run(embeddings.embed(folder, target, "cpu"))
+    assert embeddings.check(folder, target) == (embeddings.CLIPS, embeddings.WIDTH)
+    np.save(target, np.load(target)[::-1])
+    with pytest.raises(AssertionError):
+        embeddings.check(folder, target)
+
+
+def test_a_bad_clip_leaves_the_earlier_embeddings(tmp_path):
+    embeddings, folder, target = example("embeddings"), tmp_path / "clips", tmp_path / "out.npy"
+    embeddings.write_clips(folder)
+    max(folder.iterdir()).write_bytes(b"not an array")
+    target.write_bytes(b"earlier")
+    with pytest.raises(ns.FormatError):
+        asyncio.run(embeddings.embed(folder, target, "cpu"))
+    assert (target.read_bytes(), sorted(tmp_path.iterdir())) == (b"earlier", [folder, target])

@@ -1,6 +1,7 @@
 """The example service, under a real uvicorn on loopback and driven by a real HTTP client."""
 
 import asyncio
+import io
 import os
 import re
 import runpy
@@ -30,16 +31,26 @@ def saved(array, save=np.save):
     return npy(array) if save is np.save else npz(save, x=array)
 
 
-def tone(peak, dtype="c8", save=np.save):
-    return saved(np.exp(2j * np.pi * peak * np.arange(LENGTH) / LENGTH).astype(dtype), save)
+def ramp(number, dtype="c8", save=np.save):
+    """Return a signal whose length and slope both follow from ``number``."""
+    return saved((np.arange(1, LENGTH + number + 1) * (number + 1j)).astype(dtype), save)
+
+
+def answer_of(response):
+    """Return the number of the ramp that a response answers, and the size of its batch."""
+    assert response.status_code == 200
+    slopes = np.load(io.BytesIO(response.content))
+    number = len(slopes) - LENGTH
+    np.testing.assert_array_equal(slopes, np.full(len(slopes), number + 1j, "c8"), strict=True)
+    return number, int(response.headers["Batch-Size"])
 
 
 HUGE = np.zeros(1 << 18, "c8")
 BAD = [
     (b"<html>not an array</html>", 400, "HTML"),
     (b"", 400, "empty"),
-    (tone(1)[:-1], 400, "truncated"),
-    (saved(np.zeros(7, "c8")), 400, "(7,)"),
+    (ramp(1)[:-1], 400, "truncated"),
+    (saved(np.zeros((7, 2), "c8")), 400, "(7, 2)"),
     (saved(np.full(LENGTH, None)), 400, "object"),
     (saved(HUGE), 413, "max_upload"),
     (saved(HUGE, np.savez_compressed), 413, "max_upload"),
@@ -106,7 +117,7 @@ async def begun(server, start):
     reader, writer = await asyncio.open_connection(url.host, url.port)
     try:
         writer.write(
-            b"POST /peak HTTP/1.1\r\nHost: test\r\nContent-Length: 9999999\r\n\r\n" + start
+            b"POST /filter HTTP/1.1\r\nHost: test\r\nContent-Length: 9999999\r\n\r\n" + start
         )
         yield reader
     finally:
@@ -120,35 +131,44 @@ async def test_each_of_200_requests_at_a_time_gets_its_own_answer(client):
     async def request(number):
         if number % 10 == 0:
             body, status, phrase = BAD[number // 10 % len(BAD)]
-            response = await client.post("/peak", content=body)
+            response = await client.post("/filter", content=body)
             assert response.status_code == status
             assert phrase in response.json()["detail"]
             return 0
-        response = await client.post("/peak", content=tone(number, *forms[number % len(forms)]))
-        assert (response.status_code, response.json().get("peak")) == (200, number)
-        return response.json()["batch_size"]
+        response = await client.post("/filter", content=ramp(number, *forms[number % len(forms)]))
+        answered, batch_size = answer_of(response)
+        assert answered == number
+        return batch_size
 
     for first in (0, 200):
         assert 1 < max(await asyncio.gather(*map(request, range(first, first + 200)))) <= 32
     await until(client, "host_bytes", 0)
 
 
-async def test_stalled_uploads_hold_only_what_they_sent_and_delay_nobody(client):
-    resume, peaks = asyncio.Event(), range(40)
-    stalled = asyncio.gather(
-        *(client.post("/peak", content=pausing(tone(peak), 200, resume)) for peak in peaks)
+@pytest.mark.parametrize("length", [0, 1, 100_000])
+async def test_a_signal_may_have_any_length(client, length):
+    response = await client.post("/filter", content=saved(np.arange(1, length + 1)))
+    np.testing.assert_array_equal(
+        np.load(io.BytesIO(response.content)), np.ones(length, "c8"), strict=True
     )
-    await until(client, "host_bytes", len(peaks) * 200)
-    assert (await client.post("/peak", content=tone(99))).json() == {"peak": 99, "batch_size": 1}
+
+
+async def test_stalled_uploads_hold_only_what_they_sent_and_delay_nobody(client):
+    resume, numbers = asyncio.Event(), range(40)
+    stalled = asyncio.gather(
+        *(client.post("/filter", content=pausing(ramp(number), 200, resume)) for number in numbers)
+    )
+    await until(client, "host_bytes", len(numbers) * 200)
+    assert answer_of(await client.post("/filter", content=ramp(99))) == (99, 1)
     resume.set()
-    assert [response.json()["peak"] for response in await stalled] == list(peaks)
+    assert [answer_of(response)[0] for response in await stalled] == list(numbers)
 
 
 async def test_a_disconnect_frees_its_bytes_and_adds_nothing(server, client):
-    async with begun(server, tone(1)[:300]):
+    async with begun(server, ramp(1)[:300]):
         await until(client, "host_bytes", 300)
     await until(client, "host_bytes", 0)
-    assert (await client.post("/peak", content=tone(2))).json() == {"peak": 2, "batch_size": 1}
+    assert answer_of(await client.post("/filter", content=ramp(2))) == (2, 1)
 
 
 async def test_an_oversized_upload_is_refused_at_its_header(server):
@@ -158,8 +178,8 @@ async def test_an_oversized_upload_is_refused_at_its_header(server):
 
 async def test_slow_uploads_and_slow_answers_time_out(tmp_path):
     with serving(tmp_path, "--timeout=0.7", "--max-wait=1000") as server:
-        async with client_of(server) as client, begun(server, tone(1)[:300]) as stalled:
-            assert (await client.post("/peak", content=tone(2))).status_code == 504
+        async with client_of(server) as client, begun(server, ramp(1)[:300]) as stalled:
+            assert (await client.post("/filter", content=ramp(2))).status_code == 504
             assert b" 408 " in await stalled.readline()
             await until(client, "host_bytes", 0)
 
@@ -169,15 +189,15 @@ async def test_requests_in_flight_at_sigterm_are_answered(tmp_path):
         async with client_of(server) as client:
             # Neither half fills a batch, so none can be answered before the signal.
             resume = asyncio.Event()
-            bodies = [pausing(tone(n), 200, resume) if n % 2 else tone(n) for n in range(32)]
-            responses = asyncio.gather(*(client.post("/peak", content=body) for body in bodies))
+            bodies = [pausing(ramp(n), 200, resume) if n % 2 else ramp(n) for n in range(32)]
+            responses = asyncio.gather(*(client.post("/filter", content=body) for body in bodies))
             await until(client, "queue_depth", 16)
             await until(client, "host_bytes", 16 * 200)
             server.process.terminate()
             while "Waiting for connections" not in server.log.read_text():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             resume.set()
-            assert [response.json()["peak"] for response in await responses] == list(range(32))
+            assert [answer_of(response)[0] for response in await responses] == list(range(32))
         await asyncio.to_thread(server.process.wait, 20)
 
 
@@ -190,9 +210,9 @@ async def test_a_failing_model_fails_one_batch_and_the_service_goes_on(device, m
     app = runpy.run_path(str(SERVICE))["create_app"](device, 40, 0)
     async with app.router.lifespan_context(app), in_process(app) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(np.fft, "fft", lambda _: 1 / 0)
-            assert (await client.post("/peak", content=tone(1))).status_code == 500
-        assert (await client.post("/peak", content=tone(2))).json()["peak"] == 2
+            patch.setattr(np, "diff", lambda *_, **__: 1 / 0)
+            assert (await client.post("/filter", content=ramp(1))).status_code == 500
+        assert answer_of(await client.post("/filter", content=ramp(2))) == (2, 1)
     assert "ZeroDivisionError" in caplog.text
 
 

@@ -21,6 +21,11 @@ def test_an_example_computes_in_cupy_what_it_does_in_numpy(kernels, gpu, capsys,
     assert figures(name, gpu, capsys) == pytest.approx(expected, abs=1.01 * last_digit)
 
 
+def test_embeddings_are_written_from_the_gpu(kernels, gpu, capsys):
+    example("embeddings").main(gpu)
+    assert "match NumPy" in capsys.readouterr().out
+
+
 def test_ptychography_learns_and_resumes_as_it_does_on_the_cpu(torch, gpu, tmp_path):
     ptychography, checkpoint = example("ptychography"), tmp_path / "checkpoint.pt"
     ptychography.write_scans(tmp_path)
