@@ -17,10 +17,17 @@ FLAGS = ["-O3", "-pthread", "-fvisibility=hidden", "-fPIC", "-Wall"]
 
 
 def build(*, force: bool) -> None:
-    target = FOLDER / f"_extension{sysconfig.get_config_var('EXT_SUFFIX')}"
+    specific = FOLDER / f"_extension{sysconfig.get_config_var('EXT_SUFFIX')}"
+    stable_abi = not sysconfig.get_config_var("Py_GIL_DISABLED")
+    target = FOLDER / "_extension.abi3.so" if stable_abi else specific
     changed = max(path.stat().st_mtime for path in FOLDER.glob("*.[ch]"))
-    if not force and target.exists() and target.stat().st_mtime > changed:
-        return
+    if force or not target.exists() or target.stat().st_mtime <= changed:
+        compile_into(target)
+    if stable_abi:
+        specific.unlink(missing_ok=True)  # Python would import it in preference.
+
+
+def compile_into(target: Path) -> None:
     compiler = shlex.split(os.environ.get("CC", "cc"))
     link = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
     sources = sorted(FOLDER.glob("*.c"))

@@ -2,8 +2,16 @@
 #ifndef NPYSTREAM_GLUE_H
 #define NPYSTREAM_GLUE_H
 
+/* One binary serves Python 3.11 and later, except free-threaded builds, which lack this ABI. */
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED
+#define Py_LIMITED_API 0x030B0000
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+
+#include <stdlib.h>
+#include <string.h>
 
 #include "native.h"
 

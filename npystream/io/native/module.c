@@ -47,14 +47,14 @@ static int get_buffers(PyObject *sequence, table *t)
     if (items == NULL)
         return -1;
     int status = 0;
-    Py_ssize_t count = PyTuple_GET_SIZE(items);
+    Py_ssize_t count = PyTuple_Size(items);
     t->buffers = PyMem_Calloc((size_t)count, sizeof *t->buffers);
     if (t->buffers == NULL) {
         PyErr_NoMemory();
         status = -1;
     }
     for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
-        if (PyObject_GetBuffer(PyTuple_GET_ITEM(items, i), &t->buffers[i], PyBUF_WRITABLE) == 0) {
+        if (PyObject_GetBuffer(PyTuple_GetItem(items, i), &t->buffers[i], PyBUF_WRITABLE) == 0) {
             t->buffer_count++;
         }
         else {
@@ -82,9 +82,9 @@ static int find_path(PyObject *blob, const table *t, Py_ssize_t file, const char
     if (index < 0 || index >= t->starts.shape[0])
         return REFUSE("file %zd is outside starts", file);
     int64_t start = ((const int64_t *)t->starts.buf)[index];
-    if (start < 0 || start >= PyBytes_GET_SIZE(blob))
+    if (start < 0 || start >= PyBytes_Size(blob))
         return REFUSE("file %zd starts outside the blob", file);
-    *path = PyBytes_AS_STRING(blob) + start;
+    *path = PyBytes_AsString(blob) + start;
     return 0;
 }
 
@@ -94,7 +94,7 @@ static int resolve_rows(PyObject *blob, const table *t, ns_row *resolved)
 {
     Py_ssize_t file_count = t->files.shape[0], row_count = t->rows.shape[0];
     if (!PyBytes_Check(blob) ||
-        (PyBytes_GET_SIZE(blob) && PyBytes_AS_STRING(blob)[PyBytes_GET_SIZE(blob) - 1] != '\0'))
+        (PyBytes_Size(blob) && PyBytes_AsString(blob)[PyBytes_Size(blob) - 1] != '\0'))
         return REFUSE("blob must be bytes that end with a NUL");
     if (t->fds.obj && t->fds.shape[0] != file_count)
         return REFUSE("fds must have one entry per file");

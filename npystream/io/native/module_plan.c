@@ -138,13 +138,13 @@ static PyObject *split_indices(PyObject *Py_UNUSED(module), PyObject *args)
     int side;
     if (!PyArg_ParseTuple(args, "OOLLpKSO", &given, &out, &length, &first, &side, &key, &patterns, &tail))
         return NULL;
-    Py_ssize_t count = PyObject_Length(given), size = PyBytes_GET_SIZE(patterns);
+    Py_ssize_t count = PyObject_Length(given), size = PyBytes_Size(patterns);
     Py_ssize_t tail_length = count < 0 ? -1 : PyObject_Length(tail);
     arrays held = {.failed = tail_length < 0};
     require(&held, 0 < first && first < length && length <= 1LL << 50, "each side must have samples");
     require(&held, size == 0 || size == NS_PATTERN_BYTES, "the patterns have another size");
     ns_split split = {length, first, tail_length, side, key, NULL, NULL};
-    split.patterns = size ? (const uint8_t *)PyBytes_AS_STRING(patterns) : NULL;
+    split.patterns = size ? (const uint8_t *)PyBytes_AsString(patterns) : NULL;
     split.tail = values(&held, tail, "tail", 8, 0, tail_length, 0);
     const int64_t *ranks = values(&held, given, "ranks", 8, 0, count, 0);
     int64_t *indices = values(&held, out, "out", 8, 0, count, PyBUF_WRITABLE);
@@ -212,7 +212,7 @@ static void get_files(arrays *held, PyObject *given, ns_plan *plan)
         return;
     held->failed = (kept != Py_None && !(options->kept = PyCapsule_GetPointer(kept, MAPPINGS))) ||
                    (plan->file_count = PyObject_Length(starts)) < 0;
-    plan->paths = PyBytes_AS_STRING(paths), plan->paths_length = PyBytes_GET_SIZE(paths);
+    plan->paths = PyBytes_AsString(paths), plan->paths_length = PyBytes_Size(paths);
     require(held, plan->paths_length > 0 && !plan->paths[plan->paths_length - 1],
             "paths must end with a NUL");
     require(held, options->way == NS_BUFFERED || options->way == NS_MAPPED || options->way == NS_DIRECT,
@@ -250,7 +250,7 @@ static PyObject *run_with_outputs(ns_plan *plan, PyObject *given)
     PyObject *items = PySequence_Tuple(given), *result = NULL;
     if (items == NULL)
         return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(items), taken = 0;
+    Py_ssize_t count = PyTuple_Size(items), taken = 0;
     Py_buffer *views = PyMem_New(Py_buffer, (size_t)count);
     struct iovec *outputs = PyMem_New(struct iovec, (size_t)count);
     if (views == NULL || outputs == NULL)
@@ -258,7 +258,7 @@ static PyObject *run_with_outputs(ns_plan *plan, PyObject *given)
     else if (count != 1 && count != plan->order.count)
         PyErr_SetString(PyExc_ValueError, "there must be one output, or one for each sample");
     for (; !PyErr_Occurred() && taken < count; taken++) {
-        if (PyObject_GetBuffer(PyTuple_GET_ITEM(items, taken), &views[taken], PyBUF_WRITABLE) < 0)
+        if (PyObject_GetBuffer(PyTuple_GetItem(items, taken), &views[taken], PyBUF_WRITABLE) < 0)
             break;
         outputs[taken] = (struct iovec){views[taken].buf, (size_t)views[taken].len};
     }
@@ -275,7 +275,7 @@ static PyObject *run_with_outputs(ns_plan *plan, PyObject *given)
 
 static struct iovec bytes_of(PyObject *bytes)
 {
-    return (struct iovec){PyBytes_AS_STRING(bytes), (size_t)PyBytes_GET_SIZE(bytes)};
+    return (struct iovec){PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes)};
 }
 
 static void get_places(arrays *held, PyObject *rows, PyObject *moves, ns_plan *plan)
