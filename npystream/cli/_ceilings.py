@@ -46,8 +46,8 @@ def _median_seconds(
 def tables(work: Workload, size: int) -> list[Ints]:
     """Cut a pass into read tables, each of which fills less than ``2 * size`` bytes."""
     files, places = work.locate(work.order())
-    lengths = work.ranges[files, 1] // work.counts[files]
-    offsets = work.ranges[files, 0] + places * lengths
+    lengths, steps = (each[files] for each in work.spans)
+    offsets = work.ranges[files, 0] + places * steps
     pieces = np.maximum(-(-lengths // size), 1)
     sample = np.repeat(np.arange(len(files)), pieces)
     within = (np.arange(len(sample)) - (np.cumsum(pieces) - pieces)[sample]) * size
@@ -68,13 +68,13 @@ def read_seconds(work: Workload, *, cold: bool) -> float:
 
 def _read_seconds(work: Workload, threads: int, cold: bool) -> float:
     listing, kept = work.listing, KeptFiles(work.listing)
-    size = min(max(int(work.ranges[:, 1].sum()) // (4 * threads), 2**16), _TABLE_BYTES)
+    size = min(max(int(work.spans[0] @ work.counts) // (4 * threads), 2**16), _TABLE_BYTES)
     buffers = [np.ones(2 * size, np.uint8) for _ in range(threads)]
     with ExitStack() as stack:
         jobs = []
         for rows in tables(work, size):
             files, rows[:, _table.FILE] = np.unique(rows[:, _table.FILE], return_inverse=True)
-            jobs.append((files, rows, kept.descriptors(files) if work.rows else None))
+            jobs.append((files, rows, kept.descriptors(files) if work.recipe.rows else None))
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         stopping = threading.Event()
         stack.callback(stopping.set)

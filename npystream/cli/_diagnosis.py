@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from npystream._trace import Event
+from npystream.cli._advice import Run, advise
 
 STAGES = {
     "schedule": "planning and handing out work",
     "read": "reading files",
     "parse": "parsing and checking headers",
-    "finish": "decoding, swapping, reordering",
+    "finish": "decoding, reordering, casting",
     "copy": "copies to the GPU under way",
     "wait": "the consumer waiting for a batch",
     "step": "the consumer's own work",
@@ -19,16 +20,7 @@ STAGES = {
 
 _NEAR = 0.7
 """The share of a pass that one limit must explain by itself to be called the bottleneck."""
-_REMEDIES = {
-    "schedule": "a larger batch_size, or fewer and larger files",
-    "read": "more cores, or fewer and larger files",
-    "parse": "fewer and larger files, with equal headers",
-    "finish": "storing the arrays uncompressed, in C order and native byte order",
-}
-_CHUNK_REMEDIES = _REMEDIES | {
-    "read": "more cores, or fewer and larger chunks",
-    "finish": "more cores, a faster codec such as LZ4, or chunks that match the samples",
-}
+_WORKER_STAGES = ("schedule", "read", "parse", "finish")
 
 
 @dataclass(frozen=True)
@@ -54,6 +46,7 @@ class Evidence:
     cached: bool
     stages: Mapping[str, Stage]
     h5py: bool = False
+    run: Run = field(default_factory=Run)
 
 
 @dataclass(frozen=True)
@@ -92,31 +85,31 @@ def diagnose(found: Evidence) -> Bottleneck:
         return Bottleneck("consumer", reason, "a faster step, which gains more than faster loading")
     if found.link == nearest:
         reason = f"the stream runs at {found.link:.0%} of a bare pinned copy to the GPU"
-        return Bottleneck("link", reason, "sending fewer bytes, with dtype=, field= or region=")
+        return Bottleneck("link", reason, advise("link", found.run))
     if found.read == nearest:
         where = "the page cache" if found.cached else "storage"
         reason = f"the stream runs at {found.read:.0%} of bare reads from {where}"
         if found.cached:
-            return Bottleneck("CPU", reason, _REMEDIES["read"])
-        return Bottleneck("storage", reason, "faster storage, or memory enough to cache the files")
+            return Bottleneck("CPU", reason, advise("read", found.run))
+        return Bottleneck("storage", reason, advise("storage", found.run))
     if found.memory >= _NEAR:
         reason = f"the stream runs at {found.memory:.0%} of a bare memory copy"
-        return Bottleneck("CPU", reason, "more cores, or fewer bytes with region=")
+        return Bottleneck("CPU", reason, advise("memory", found.run))
     if found.h5py:
         reason = "h5py reads these arrays for npystream, on one thread at a time"
         advice = "saving them again as plain datasets, with no filter or one such as Zstandard"
         return Bottleneck("CPU", reason, advice)
-    work = {name: stage for name, stage in found.stages.items() if name in _REMEDIES}
+    work = {name: stage for name, stage in found.stages.items() if name in _WORKER_STAGES}
     busy = sum(stage.cpu_seconds for stage in work.values())
     read = work.get("read", Stage(0, 0, 0))
     if not found.cached and read.seconds - read.cpu_seconds > busy:
         reason = "workers mostly wait for reads"
         if found.read is not None:
             reason += f", at {found.read:.0%} of bare reads' rate"
-        return Bottleneck("storage", reason, "more reads in flight: threads, prefetch, or --tune")
+        return Bottleneck("storage", reason, advise("waiting", found.run))
     if not busy:
         return Bottleneck("CPU", "no ceiling is near and no stage stands out", "more data to time")
     name = max(work, key=lambda name: work[name].cpu_seconds)
     share = work[name].cpu_seconds / busy
     reason = f"no ceiling is near, and '{name}' takes {share:.0%} of the workers' CPU time"
-    return Bottleneck("CPU", reason, (_CHUNK_REMEDIES if found.read is None else _REMEDIES)[name])
+    return Bottleneck("CPU", reason, advise(name, found.run))

@@ -8,16 +8,19 @@ from typing import Annotated
 import typer
 
 from npystream._version import VERSION
-from npystream.cli._arguments import with_flags
 from npystream.cli._bench import bench
+from npystream.cli._help import Command, Group
 from npystream.cli._inspect import inspect
+from npystream.cli._messages import BENCH_FLAGS, INSPECT_FLAGS, with_flags
 from npystream.cli._terminal import complain
 from npystream.errors import Error
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-# Surplus arguments are usually file names from a shell's glob; the command reports them itself.
-for _command in (bench, inspect):
-    app.command(context_settings={"allow_extra_args": True})(_command)
+app = typer.Typer(
+    cls=Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+# Surplus arguments are usually file names from a shell's glob; bench reports them itself.
+app.command(cls=Command, context_settings={"allow_extra_args": True})(bench)
+app.command(cls=Command)(inspect)
 
 
 def _show_version(wanted: bool) -> None:
@@ -26,14 +29,18 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _group(
+    context: typer.Context,
     _version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Stream array files into batches on the CPU or a GPU."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(2)
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:
@@ -55,8 +62,16 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _unwind)
     try:
-        app(prog_name="npystream")
+        status = app(prog_name="npystream", standalone_mode=False)
     except (Error, OSError, MemoryError, ValueError, ImportError) as error:
         # The library refuses a bad option, such as the device's name, with a plain ValueError.
-        complain("error", with_flags(_describe(error)))
-        sys.exit(1)
+        flags = BENCH_FLAGS if sys.argv[1:2] == ["bench"] else INSPECT_FLAGS
+        complain("error", with_flags(_describe(error), flags))
+        status = 1
+    except Exception as error:
+        # Typer's errors of usage have no public base class that all its versions share.
+        if not hasattr(error, "format_message"):
+            raise
+        complain("error", f"{error.format_message().removesuffix('.')}; see --help")
+        status = 2
+    sys.exit(status or 0)

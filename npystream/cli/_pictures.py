@@ -35,23 +35,27 @@ def write_plot(result: Result, path: Path) -> None:
     figure = Figure(figsize=(8, 3 + 0.4 * len(ceilings)), dpi=150, layout="constrained")
     axes = figure.subplots()
     for rates, style in (
-        ({"npystream": ours}, {"color": "#1f6fb2"}),
-        (theirs, {"color": "#8a8f98"}),
+        ({"npystream": ours}, {"color": "#1f6fb2", "label": "npystream"}),
+        (theirs, {"color": "#8a8f98", "label": result.peer}),
         (
             ceilings,
             {"color": "#f6e3c5", "edgecolor": "#b8791a", "label": "this machine's ceilings"},
         ),
     ):
+        if not rates:
+            continue
         bars = axes.barh(list(rates), list(rates.values()), height=0.6, **style)
         axes.bar_label(bars, fmt="%#.3g", padding=4)
     below = len(ceilings) / (len(ceilings) + len(theirs) + 1)
-    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=below)
+    axes.axvline(ours, color="#1f6fb2", linestyle=":", ymax=below, label="npystream's rate")
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.set_xlabel("GB/s (more is faster)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(conditions(result), loc="left", fontsize=9, color="#555", parse_math=False)
-    figure.legend(loc="outside lower right", frameon=False)
+    axes.set_title(
+        conditions(result), loc="left", fontsize=9, color="#555", parse_math=False, wrap=True
+    )
+    figure.legend(loc="outside lower right", frameon=False, ncols=4, fontsize=9)
     verdict = f"Bottleneck: {bottleneck.name}\n{bottleneck.reason}"
     figure.suptitle(verdict, fontsize=11, fontweight="bold")
     figure.savefig(path)

@@ -10,7 +10,8 @@ from rich.table import Table
 
 from npystream.cli._diagnosis import STAGES
 from npystream.cli._measurement import Local, Result
-from npystream.cli._terminal import printable
+from npystream.cli._recipe import import_line
+from npystream.cli._terminal import printable, results_console, say
 from npystream.cli._tuning import Tuning
 
 
@@ -23,13 +24,18 @@ def print_json(result: Result) -> None:
 def conditions(result: Result) -> str:
     """Say in two lines what was measured."""
     step = f", {result.consumer_ms:g} ms steps" if result.consumer_ms else ""
+    samples = ", shuffled rows" * result.rows
+    if result.window:
+        samples = f", shuffled windows with stride {result.stride}"
+    samples += ", cast" * bool(result.cast)
+    samples += {"pad": ", padded", "keep": ", ragged"}.get(result.ragged, "")
     cache = loop = ""
     if local := result.local:
         cache = f", page cache {local.cache}"
         loop = f", {'C' if local.native else 'Python'} read loop"
     return (
         f"Data: {result.samples:,} x {printable(result.dtype)} {result.sample_shape}"
-        f"{', shuffled rows' * result.rows}, "
+        f"{samples}, "
         f"{decimal(result.data_bytes)}{cache}\n"
         f"Path: batches of {result.batch_size:,} to {result.device}, "
         f"transport {result.transport}{loop}{step}"
@@ -88,7 +94,7 @@ def _local_tables(local: Local, ours: float) -> list[Table]:
 
 def print_table(result: Result) -> None:
     """Print the result as tables, with the conditions above them and the verdict below."""
-    console, local = Console(markup=False, emoji=False, highlight=False), result.local
+    console, local = results_console(), result.local
     more = _local_tables(local, result.npystream.gb_per_s) if local else []
     for part in (conditions(result), _loader_table(result), *more):
         console.print(part)
@@ -105,12 +111,13 @@ def print_table(result: Result) -> None:
         console.print(f"Not verified: {result.peer} could not run")
     if local:
         console.print(f"\nBottleneck: {local.bottleneck.name}", style="bold")
-        console.print(f"  Why: {local.bottleneck.reason}\n  Try: {local.bottleneck.advice}")
+        say(console, f"  Why: {local.bottleneck.reason}", 7)
+        say(console, f"  Try: {local.bottleneck.advice}", 7)
         if local.tuning:
-            _print_tuning(console, local.tuning)
+            _print_tuning(console, local.tuning, result.source)
 
 
-def _print_tuning(console: Console, tuning: Tuning) -> None:
+def _print_tuning(console: Console, tuning: Tuning, source: str | None) -> None:
     table = _table("settings", "samples/s", "slowest", "fastest")
     for trial in tuning.trials:
         table.add_row(
@@ -118,9 +125,11 @@ def _print_tuning(console: Console, tuning: Tuning) -> None:
         )
     console.print("", table, sep="")
     for reason in tuning.skipped:
-        console.print(f" Skipped {printable(reason)}")
+        say(console, f" Skipped {reason}")
     if tuning.gain > 1:
         console.print(f"\nUse these settings, which were {tuning.gain:.2f}x as fast:", style="bold")
     else:
         console.print("\nKeep these settings; no others won by more than the noise:", style="bold")
-    console.out(f"  engine = {tuning.engine}\n  reader = {tuning.reader}", highlight=False)
+    code = f"source = {source}\n" if source else ""
+    code += f"engine = {tuning.engine}\nreader = {tuning.reader}"
+    console.out(f"\n{import_line(code)}\n\n{code}", highlight=False)

@@ -1,6 +1,5 @@
 """Generated sample files, for a benchmark without data of its own."""
 
-import ast
 import errno
 import math
 import os
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream.cli._arguments import refuse
 from npystream.cli._terminal import progress
 from npystream.cli._verification import leaves
 
@@ -22,35 +20,6 @@ _DEFAULT_BYTES = 256 * 2**20
 _DEFAULT_MOST_FILES = 16_384
 # What a header and the rounding to whole blocks add to a file, generously.
 _FILE_OVERHEAD = 8192
-
-
-def parse_dtype(text: str) -> np.dtype[Any]:
-    """Read ``--dtype``: a name, a type code, or a record written as a Python literal."""
-    try:
-        dtype: np.dtype[Any] = np.dtype(
-            ast.literal_eval(text) if text.startswith(("[", "{")) else text
-        )
-        _ = dtype.descr  # Raises for overlapping fields, which the format cannot describe.
-    except (TypeError, ValueError, SyntaxError, OverflowError) as error:
-        refuse(
-            f"--dtype {text!r} is not a type for a .npy file ({error}); "
-            "try complex64, U8 or 'i4,f8'"
-        )
-    if dtype.hasobject or dtype.itemsize == 0:
-        refuse(f"--dtype {text!r} has no fixed size; try complex64, U8 or 'i4,f8'")
-    return dtype
-
-
-def parse_shape(text: str, dtype: np.dtype[Any]) -> tuple[int, ...]:
-    """Read ``--shape``: lengths between commas, or nothing for a 0-d array."""
-    lengths = text.strip("()[], ")
-    try:
-        shape = tuple(int(length) for length in lengths.split(",")) if lengths else ()
-        # NumPy checks signs, rank and total size, and allocates nothing for a broadcast.
-        np.broadcast_to(np.empty((), dtype), shape + dtype.shape)
-    except ValueError as error:
-        refuse(f"--shape {text!r} is not a shape ({error}); expected lengths such as 128,128")
-    return shape
 
 
 def _sample(dtype: np.dtype[Any], shape: tuple[int, ...], seed: int) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Reading the header of every array in a listing, on several threads."""
 
+import math
 import os
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from npystream._typing import Ints
 from npystream.cli._layout import Layout, in_fortran_order, layout_of
 from npystream.cli._terminal import progress
+from npystream.datasets._column import MAX_HEADER
 from npystream.errors import Error
 from npystream.io.formats._format import Contents, File, Format, StoredArray
 from npystream.io.formats._registry import find_array
@@ -17,11 +19,8 @@ from npystream.io.reading._headers import Headers, in_threads
 from npystream.io.reading._surplus import surplus_of
 from npystream.io.storage._listing import Listing
 
-MAX_HEADER = 2**20
-"""The engine's default limit."""
 
-
-class Kind(NamedTuple):
+class Traits(NamedTuple):
     """All that headers tell about an array. ``dtype`` is in native order, as it is delivered."""
 
     member: str | None
@@ -34,9 +33,13 @@ class Kind(NamedTuple):
     """What the file holds besides, in words."""
     layout: Layout | None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 Failure = Error | OSError | ImportError
-Members = dict[str | None, Kind | Failure]
+Members = dict[str | None, Traits | Failure]
 """What one file holds. A file that cannot be opened has the one member ``None``."""
 
 
@@ -64,15 +67,15 @@ def _members(contents: Contents, file: File) -> Members:
     results: Members = {}
     for member in members:
         try:
-            results[member] = _kind(find_array(contents, file, member), member, file)
+            results[member] = _traits(find_array(contents, file, member), member, file)
         except (Error, OSError, ImportError) as error:
             results[member] = error
     return results
 
 
-def _kind(stored: StoredArray, member: str | None, file: File) -> Kind:
+def _traits(stored: StoredArray, member: str | None, file: File) -> Traits:
     big_endian = stored.dtype != stored.dtype.newbyteorder("<")
     native = stored.dtype.newbyteorder("=")
     surplus = surplus_of(file, stored)
     form = native, stored.shape, big_endian, in_fortran_order(stored), is_encoded(stored)
-    return Kind(member, *form, surplus.cause if surplus else None, layout_of(stored))
+    return Traits(member, *form, surplus.cause if surplus else None, layout_of(stored))

@@ -1,7 +1,6 @@
 """A scan's findings, summed up. The field names here are the keys of ``inspect --json``."""
 
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,17 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from npystream._version import VERSION
-from npystream.cli._arguments import with_flags
+from npystream.cli._inventory import Inventory
+from npystream.cli._kinds import NameKind
 from npystream.cli._layout import Layout
-from npystream.cli._scan import Failure, Kind, Members
+from npystream.cli._messages import INSPECT_FLAGS, with_flags
+from npystream.cli._scan import Failure, Traits
 from npystream.dtypes._names import describe
 from npystream.dtypes._table import destinations
 from npystream.errors import Error
-from npystream.io.storage._listing import Listing
 from npystream.io.storage._name_groups import Form, find_kinds, groupings
 
 _Key = TypeVar("_Key", bound=Hashable)
-_Counts = dict[Kind, int]
+_Counts = dict[Traits, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,16 @@ class ShapeTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KindTotal:
+    """The files whose names match ``pattern`` and none of ``exclude``, and what they hold."""
+
+    pattern: str
+    exclude: tuple[str, ...]
+    files: int
+    shapes: list[ShapeTotal]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bad:
     """A file, or one member of it, that cannot be read. ``error`` is the exception's class."""
 
@@ -91,26 +101,59 @@ class Survey:
     data_bytes: int
     dtypes: list[TypeTotal]
     shapes: list[ShapeTotal]
+    kinds: list[KindTotal]
     odd: list[Odd]
     bad: list[Bad]
+    source: str | None
 
 
-def summarise(listing: Listing, found: list[Members]) -> Survey:
-    arrays: dict[Kind, list[int]] = defaultdict(list)
-    odd, bad = [Odd(finding.path, None, finding.cause) for finding in listing.findings], []
-    for file, members in enumerate(found):
+def summarise(found: Inventory, kinds: list[NameKind], source: str | None) -> Survey:
+    """Sum up an inventory, whose files are of these ``kinds``."""
+    odd, bad = [Odd(finding.path, None, finding.cause) for finding in found.findings], []
+    for path, members in zip(found.paths, found.members, strict=True):
         if not members:
-            odd.append(Odd(listing.path(file), None, "it holds no arrays"))
-        for member, result in members.items():
-            if isinstance(result, Kind):
-                arrays[result].append(file)
-            else:
-                bad.append(_bad(listing.path(file), member, result))
-    counts = {kind: len(files) for kind, files in arrays.items()}
-    by_type = _split(counts, lambda kind: kind.dtype)
-    names = {dtype: describe(dtype) for dtype in by_type}
-    by_shape = _split(counts, lambda kind: (kind.member, kind.dtype, kind.shape))
+            odd.append(Odd(path, None, "it holds no arrays"))
+        bad += [_bad(path, m, held) for m, held in members.items() if not isinstance(held, Traits)]
+    counts, kind_totals = Counter[Traits](), []
+    for kind in kinds:
+        arrays: dict[Traits, list[int]] = defaultdict(list)
+        for file in kind.files:
+            for held in found.members[file].values():
+                if isinstance(held, Traits):
+                    arrays[held].append(file)
+        own = {traits: len(files) for traits, files in arrays.items()}
+        counts.update(own)
+        kind_totals.append(
+            KindTotal(
+                pattern=kind.glob, exclude=kind.others, files=len(kind.files), shapes=_shapes(own)
+            )
+        )
+        odd += [
+            Odd(found.paths[file], traits.member, message)
+            for peers in _split(own, lambda traits: traits.member).values()
+            for traits, message in _oddities(peers)
+            for file in arrays[traits]
+        ]
+    odd += _unlike_kinds(found, counts)
+    by_type = _split(counts, lambda traits: traits.dtype)
     dtypes = [_type_total(dtype, part) for dtype, part in by_type.items()]
+    return Survey(
+        version=VERSION,
+        files=len(found.paths),
+        arrays=counts.total(),
+        data_bytes=_bytes(counts),
+        dtypes=sorted(dtypes, key=lambda t: (-t.arrays, t.dtype)),
+        shapes=_shapes(counts),
+        kinds=kind_totals,
+        odd=sorted(odd, key=lambda entry: (entry.path, entry.member or "")),
+        bad=bad,
+        source=source,
+    )
+
+
+def _shapes(counts: _Counts) -> list[ShapeTotal]:
+    by_shape = _split(counts, lambda traits: (traits.member, traits.dtype, traits.shape))
+    names = {dtype: describe(dtype) for dtype in {traits.dtype for traits in counts}}
     shapes = [
         ShapeTotal(
             member=member,
@@ -122,34 +165,18 @@ def summarise(listing: Listing, found: list[Members]) -> Survey:
         )
         for (member, dtype, shape), part in by_shape.items()
     ]
-    odd += [
-        Odd(listing.path(file), kind.member, message)
-        for peers in _split(counts, lambda kind: kind.member).values()
-        for kind, message in _oddities(peers, names)
-        for file in arrays[kind]
-    ]
-    odd += _kinds_of_file(listing, found, counts)
-    return Survey(
-        version=VERSION,
-        files=len(listing),
-        arrays=sum(counts.values()),
-        data_bytes=_bytes(counts),
-        dtypes=sorted(dtypes, key=lambda t: (-t.arrays, t.dtype)),
-        shapes=sorted(shapes, key=lambda t: (-t.arrays, t.member or "", t.dtype, t.shape)),
-        odd=sorted(odd, key=lambda entry: (entry.path, entry.member or "")),
-        bad=bad,
-    )
+    return sorted(shapes, key=lambda t: (-t.arrays, t.member or "", t.dtype, t.shape))
 
 
-def _split(counts: _Counts, key: Callable[[Kind], _Key]) -> dict[_Key, _Counts]:
+def _split(counts: _Counts, key: Callable[[Traits], _Key]) -> dict[_Key, _Counts]:
     parts: dict[_Key, _Counts] = defaultdict(dict)
-    for kind, count in counts.items():
-        parts[key(kind)][kind] = count
+    for traits, count in counts.items():
+        parts[key(traits)][traits] = count
     return parts
 
 
 def _bytes(counts: _Counts) -> int:
-    return sum(n * math.prod(kind.shape) * kind.dtype.itemsize for kind, n in counts.items())
+    return sum(n * traits.nbytes for traits, n in counts.items())
 
 
 def _type_total(dtype: np.dtype[Any], counts: _Counts) -> TypeTotal:
@@ -157,9 +184,9 @@ def _type_total(dtype: np.dtype[Any], counts: _Counts) -> TypeTotal:
         dtype=describe(dtype),
         arrays=sum(counts.values()),
         data_bytes=_bytes(counts),
-        big_endian=sum(n for kind, n in counts.items() if kind.big_endian),
-        fortran=sum(n for kind, n in counts.items() if kind.fortran),
-        deflated=sum(n for kind, n in counts.items() if kind.deflated),
+        big_endian=sum(n for traits, n in counts.items() if traits.big_endian),
+        fortran=sum(n for traits, n in counts.items() if traits.fortran),
+        deflated=sum(n for traits, n in counts.items() if traits.deflated),
         **vars(destinations(dtype)),
     )
 
@@ -167,7 +194,7 @@ def _type_total(dtype: np.dtype[Any], counts: _Counts) -> TypeTotal:
 def _layout_totals(counts: _Counts) -> list[LayoutTotal]:
     totals = [
         LayoutTotal(**vars(layout), arrays=sum(part.values()), data_bytes=_bytes(part))
-        for layout, part in _split(counts, lambda kind: kind.layout).items()
+        for layout, part in _split(counts, lambda traits: traits.layout).items()
         if layout is not None
     ]
     return sorted(totals, key=lambda total: -total.arrays)
@@ -179,46 +206,47 @@ def _majority(counts: _Counts, trait: str) -> Any:
     return next((value for value, part in parts.items() if sum(part.values()) > half), None)
 
 
-def _oddities(peers: _Counts, names: dict[np.dtype[Any], str]) -> Iterator[tuple[Kind, str]]:
+def _oddities(peers: _Counts) -> Iterator[tuple[Traits, str]]:
     dtype, shape = _majority(peers, "dtype"), _majority(peers, "shape")
     labels = {"big_endian": "big-endian", "fortran": "in Fortran order", "deflated": "deflated"}
     rare = [trait for trait in labels if _majority(peers, trait) is False]
-    laid_out = {kind: count for kind, count in peers.items() if kind.layout}
+    laid_out = {traits: count for traits, count in peers.items() if traits.layout}
     codecs, h5py = _majority(laid_out, "layout.codecs"), _majority(laid_out, "layout.h5py")
-    for kind in peers:
+    for traits in peers:
         notes = []
-        if dtype is not None and kind.dtype != dtype:
-            notes.append(f"{names[kind.dtype]}, where most are {names[dtype]}")
-        if shape is not None and kind.shape != shape:
-            notes.append(f"shape {kind.shape}, where most are {shape}")
-        notes += [labels[trait] for trait in rare if getattr(kind, trait)]
-        if kind.layout and codecs not in (None, kind.layout.codecs):
-            notes.append(f"{_codecs(kind.layout.codecs)}, where most have {_codecs(codecs)}")
-        if kind.layout and kind.layout.h5py and h5py is False:
+        if dtype is not None and traits.dtype != dtype:
+            notes.append(f"{describe(traits.dtype)}, where most are {describe(dtype)}")
+        if shape is not None and traits.shape != shape:
+            notes.append(f"shape {traits.shape}, where most are {shape}")
+        notes += [labels[trait] for trait in rare if getattr(traits, trait)]
+        if traits.layout and codecs not in (None, traits.layout.codecs):
+            notes.append(f"{_codecs(traits.layout.codecs)}, where most have {_codecs(codecs)}")
+        if traits.layout and traits.layout.h5py and h5py is False:
             notes.append("read by h5py")
-        if kind.surplus:
-            notes.append(kind.surplus)
+        if traits.surplus:
+            notes.append(traits.surplus)
         if notes:
-            yield kind, "; ".join(notes)
+            yield traits, "; ".join(notes)
 
 
 def _codecs(names: tuple[str, ...]) -> str:
     return "+".join(names) or "no codec"
 
 
-def _kinds_of_file(listing: Listing, found: list[Members], counts: _Counts) -> list[Odd]:
+def _unlike_kinds(found: Inventory, counts: _Counts) -> list[Odd]:
     """Return one finding, at a file of the second kind, if the names tell unlike arrays apart."""
 
     def forms_of(member: str | None, files: list[int]) -> list[Form]:
-        held = [found[file].get(member) for file in files]
-        return [Form(describe(each.dtype), each.shape) for each in held if isinstance(each, Kind)]
+        held = [found.members[file].get(member) for file in files]
+        return [Form(describe(each.dtype), each.shape) for each in held if isinstance(each, Traits)]
 
-    by_member = _split(counts, lambda kind: kind.member)
+    by_member = _split(counts, lambda traits: traits.member)
     varied = [member for member, peers in by_member.items() if len(peers) > 1]
-    candidates = groupings(listing) if varied else []
+    candidates = groupings(found.names(list(range(len(found.paths))))) if varied else []
     for member in varied:
         if kinds := find_kinds(candidates, partial(forms_of, member)):
-            return [Odd(listing.path(kinds.groups[1].files[0]), member, kinds.advice)]
+            advice = with_flags(kinds.advice, INSPECT_FLAGS)
+            return [Odd(found.paths[kinds.groups[1].files[0]], member, advice)]
     return []
 
 
@@ -227,5 +255,5 @@ def _bad(path: str, member: str | None, error: Failure) -> Bad:
         message = error.args[0]
     else:
         message = getattr(error, "strerror", None) or str(error)
-    message = with_flags(message.removeprefix(f"member {member!r}: "))
+    message = with_flags(message.removeprefix(f"member {member!r}: "), INSPECT_FLAGS)
     return Bad(path=path, member=member, error=type(error).__name__, message=message)

@@ -1,6 +1,6 @@
-"""Messages and progress bars. Both go to stderr, so that stdout holds only results."""
+"""Text for a terminal. Messages and progress bars go to stderr, so stdout holds only results."""
 
-import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,9 +18,32 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def count_of(number: int, noun: str) -> str:
+    """Spell a number of things, such as "1 file" or "2,000 files"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def wrapped(text: str, width: int, indent: int = 0) -> str:
+    """Wrap at spaces only, so that paths and flags stay whole. ``indent`` is of later lines."""
+    return textwrap.fill(
+        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def say(console: Console, message: str, indent: int = 2) -> None:
+    """Print plain text: wrapped in a terminal, and elsewhere as one line that can be searched."""
+    text = printable(message)
+    print(wrapped(text, console.width, indent) if console.is_terminal else text, file=console.file)
+
+
 def complain(kind: str, message: str) -> None:
-    """Print one line of plain text on stderr."""
-    print(f"{kind}: {printable(message)}", file=sys.stderr)
+    """Print a message on stderr."""
+    say(Console(stderr=True), f"{kind}: {message}")
+
+
+def results_console() -> Console:
+    """Return a console for stdout that takes no text for markup."""
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import numpy as np
@@ -15,6 +15,7 @@ from npystream._trace import note
 from npystream.cli._system import drop_from_cache, storage_bytes
 from npystream.cli._terminal import Advance, progress
 from npystream.cli._workload import Workload
+from npystream.io.formats._reference import numpy_pad
 from npystream.memory._gpu import Gpu
 
 # Passes are repeated until either is reached.
@@ -31,6 +32,18 @@ class Speed:
     batch_latency_p50_ms: float
     batch_latency_p99_ms: float
     passes: int
+
+
+class Timing(NamedTuple):
+    """A loader's figures, and what the diagnosis needs besides."""
+
+    speed: Speed
+    from_storage: float
+    """The bytes that a pass had from storage."""
+    consumer: float
+    """The consumer's share of the time."""
+    delivered: float
+    """Bytes per second, with padding."""
 
 
 class Stopwatch:
@@ -73,7 +86,9 @@ def stream_pass(make_reader: Callable[[], ns.Reader[ns.Batch]], watch: Stopwatch
         watch.start()
         async with make_reader() as reader:
             async for batch in reader:
-                watch.lap(len(batch), batch.data.nbytes)
+                # Taking the arrays is a part of the wait, as it is for any consumer.
+                parts = batch if None in batch.shape else [batch]
+                watch.lap(len(batch), sum(part.data.nbytes for part in parts))
             watch.transport = reader.stats().transport
 
     anyio.run(consume)
@@ -88,25 +103,37 @@ def _upload(batch: NDArray[Any], device: str) -> None:
 
 
 def peer_pass(work: Workload, device: str, watch: Stopwatch) -> None:
-    """Pass over the files as a plain program would: load, stack and, for a GPU, upload."""
+    """Pass over the files as a plain program would: load, stack or pad and, for a GPU, upload."""
     order, fetch = work.order(), work.oracle()
     watch.start()
     for first in range(0, len(order), work.batch_size):
         samples = [sample for _, sample in fetch(order[first : first + work.batch_size])]
-        # Left to itself, np.stack repacks records, and the batches would differ in size.
-        batch = np.stack(samples, dtype=samples[0].dtype.newbyteorder("="))
-        if device != "cpu" and batch.nbytes:
-            _upload(batch, device)
-        watch.lap(len(batch), batch.nbytes)
+        parts = _collate(samples, work.recipe.ragged)
+        for part in parts:
+            if device != "cpu" and part.nbytes:
+                _upload(part, device)
+        watch.lap(len(samples), sum(part.nbytes for part in parts))
+
+
+def _collate(samples: list[NDArray[Any]], ragged: str) -> list[NDArray[Any]]:
+    """Return a batch as one array or, if its samples keep their shapes, as one for each."""
+    # Left to itself, np.stack repacks records, and the batches would differ in size.
+    dtype = samples[0].dtype.newbyteorder("=")
+    if ragged == "error":
+        return [np.stack(samples, dtype=dtype)]
+    if ragged == "keep":  # a mapped row has not been read yet, so it is copied
+        return [np.require(sample, dtype, ["C", "W"]) for sample in samples]
+    shape = map(max, zip(*(sample.shape for sample in samples), strict=True))
+    batch = np.zeros((len(samples), *shape), dtype)
+    for place, sample in enumerate(samples):
+        numpy_pad(sample, batch[place, ...])
+    return [batch]
 
 
 def time_passes(
-    name: str, one_pass: Callable[[Stopwatch], None], work: Workload, *, cold: bool
-) -> tuple[Speed, float, float]:
-    """Repeat a pass for a stable figure.
-
-    Also return the bytes that a pass had from storage, and the consumer's share of the time.
-    """
+    name: str, one_pass: Callable[[Stopwatch], None], work: Workload, nbytes: int, *, cold: bool
+) -> Timing:
+    """Repeat a pass, whose samples hold ``nbytes``, for a stable figure."""
     watches: list[Stopwatch] = []
     from_storage = 0
     with progress(f"Timing {name}", work.samples) as advance:
@@ -121,11 +148,12 @@ def time_passes(
     seconds = statistics.median(watch.seconds for watch in watches)
     waits = np.concatenate([watch.waits for watch in watches])
     speed = Speed(
-        gb_per_s=watches[0].nbytes / seconds / 1e9,
+        gb_per_s=nbytes / seconds / 1e9,
         samples_per_s=watches[0].samples / seconds,
         batch_latency_p50_ms=float(np.percentile(waits, 50)) * 1e3,
         batch_latency_p99_ms=float(np.percentile(waits, 99)) * 1e3,
         passes=len(watches),
     )
     consumer = statistics.median(1 - sum(watch.waits) / watch.seconds for watch in watches)
-    return speed, from_storage / len(watches), consumer if work.step else 0.0
+    delivered = watches[0].nbytes / seconds
+    return Timing(speed, from_storage / len(watches), consumer if work.step else 0.0, delivered)

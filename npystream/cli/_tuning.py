@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from npystream._machine import cores
+from npystream.cli._messages import BENCH_FLAGS, with_flags
 from npystream.cli._system import drop_from_cache
 from npystream.cli._terminal import progress
 from npystream.cli._timing import Stopwatch, stream_pass
@@ -86,7 +87,7 @@ def tune(work: Workload, given: Setup, device: str, *, cold: bool) -> Tuning:
             except (DeviceError, ImportError) as error:
                 if setup == given:
                     raise
-                skipped.append(f"{_label(setup)}: {error}")
+                skipped.append(f"{_label(setup)}: {with_flags(str(error), BENCH_FLAGS)}")
                 continue
             asked = {
                 "direct": setup.direct,
@@ -116,7 +117,7 @@ def tune(work: Workload, given: Setup, device: str, *, cold: bool) -> Tuning:
                 verify(reader, work, lambda _count: None)
     changes = winner.changes()
     prefetch = [changes.pop("prefetch")] if "prefetch" in changes else []
-    options = [f"batch_size={work.batch_size}", *["shuffle=True"] * work.rows, *prefetch]
+    options = [f"batch_size={work.batch_size}", *["shuffle=True"] * work.recipe.rows, *prefetch]
     return Tuning(
         engine=f"Engine({', '.join([f'device={device!r}', *changes.values()])})",
         reader=f"Reader(source, {', '.join(options)}, engine=engine)",

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from npystream.cli import _ceilings, _timing, _tuning
+from npystream.cli import _ceilings, _measurement, _timing, _tuning
 from tests.support import internals
 
 
@@ -28,6 +28,7 @@ def bench(scratch, monkeypatch, capsys):
     monkeypatch.setattr(_ceilings, "_COPY_BYTES", 2**16)
     monkeypatch.setattr(_ceilings, "_ENOUGH_TRIALS", 1)
     monkeypatch.setattr(_tuning, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(_measurement, "watch_other_work", lambda: lambda: 0.0)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def bench(*arguments):

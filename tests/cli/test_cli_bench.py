@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from npystream import Engine, Reader, _trace
-from npystream.cli import _ceilings, _measurement, _timing, _workload
+from npystream import _trace
+from npystream.cli import _ceilings, _measurement, _system, _timing, _workload
 from npystream.cli._verification import same_bits
 from tests.support.internals import VERSION
 from tests.support.paths import ROOT
@@ -56,6 +57,9 @@ def test_json_has_fixed_keys_and_consistent_figures(bench, device):
     assert min(stages["read"]["seconds"], result.pop("traced_seconds")) > 0
     assert result.pop("bottleneck").keys() == {"name", "reason", "advice"}
     assert result == {
+        **dict.fromkeys(["source", "window", "stride", "cast"]),
+        "ragged": "error",
+        "other_work_cores": 0,
         "rows": False,
         "consumer_ms": 0,
         "tuning": None,
@@ -137,6 +141,13 @@ def test_progress_goes_to_a_terminals_stderr(bench, monkeypatch):
         (["--trace=no-such-folder/trace.json"], "there is no folder"),
         (["--trace=."], "a file that can be written"),
         (["--count=0"], "Invalid value"),
+        (["--stride=2"], "give --window"),
+        (["--window=0"], "Invalid value"),
+        (["--ragged=pad", "--cast=f4", "--exclude=a"], "--exclude, --ragged, --cast: only for"),
+        (["data", "--ragged=crop"], "expected error, keep or pad"),
+        (["data", "--cast=object"], "is not a type to cast to"),
+        (["data", "--dtype=f4"], "pass --cast"),
+        (["--windo=3"], "see --help"),
     ],
 )
 def test_wrong_usage_is_refused(bench, arguments, message):
@@ -153,6 +164,7 @@ def test_wrong_usage_is_refused(bench, arguments, message):
         (["--rows", "--shape=", "--count=1"], "found a 0-d array"),
         (["--rows", "--shape=0,2", "--count=1"], "found no rows"),
         ([*TINY, "--device=tpu"], "tpu"),
+        ([*TINY, "--window=4"], "pass --window 3 or less"),
     ],
 )
 def test_a_failure_is_one_line(bench, arguments, message):
@@ -254,8 +266,7 @@ def test_tuning_prints_code_that_runs_within_80_columns(bench, folder, device, m
     assert status == 0, err
     assert "prefetch=16" in out
     assert "…" not in out
-    names = {"Engine": Engine, "Reader": Reader, "source": folder}
-    exec("\n".join(line.strip() for line in out.splitlines() if " = " in line), names)
+    exec(out[out.index("from npystream import") :], names := {})
     with names["engine"], names["reader"] as reader:
         assert (reader.device, sum(map(len, reader))) == (device, 3)
 
@@ -275,6 +286,34 @@ def test_the_plot_shows_the_ceilings(bench, tmp_path):
     status, _, err = bench(*TINY, "--plot", tmp_path / "chart.svg")
     assert status == 0, err
     assert "bare reads" in (tmp_path / "chart.svg").read_text()
+
+
+def test_every_line_and_bar_of_the_plot_has_a_label(bench, tmp_path, monkeypatch):
+    figures = []
+    figure = pytest.importorskip("matplotlib.figure").Figure
+    monkeypatch.setattr(figure, "savefig", lambda self, _: figures.append(self))
+    assert bench(*TINY, "--plot", tmp_path / "chart.svg")[0] == 0
+    (axes,), (legend,) = figures[0].axes, figures[0].legends
+    labels = {artist.get_label() for artist in (*axes.lines, *axes.containers)}
+    assert labels == {text.get_text() for text in legend.get_texts()}
+    assert len(labels) == 4
+
+
+def test_a_busy_machine_is_warned_of(bench, monkeypatch):
+    monkeypatch.setattr(_measurement, "watch_other_work", lambda: _measurement.cores)
+    status, out, err = bench(*TINY, "--json")
+    assert (status, "warning: the machine is busy" in err) == (0, True)
+    assert json.loads(out)["other_work_cores"] == _measurement.cores()
+
+
+@pytest.mark.parametrize(("allowed", "busy", "taken"), [(4, 10, 0), (4, 30, 2), (64, 30, 0)])
+def test_other_work_leaves_out_our_own_and_that_on_spare_cores(monkeypatch, allowed, busy, taken):
+    monkeypatch.setattr(_system, "cores", lambda: 4)
+    monkeypatch.setattr(_system, "_allowed_cores", lambda: set(range(allowed)))
+    monkeypatch.setattr(_system, "_busy_seconds", iter([5, 5 + busy]).__next__)
+    clocks = {name: iter([0, 10]).__next__ for name in ("monotonic", "process_time")}
+    monkeypatch.setattr(_system, "time", SimpleNamespace(**clocks))
+    assert _system.watch_other_work()() == taken
 
 
 def test_a_plot_without_matplotlib_is_refused_before_any_work(bench, tmp_path, monkeypatch):

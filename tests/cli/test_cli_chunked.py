@@ -9,7 +9,6 @@ import h5py
 import numpy as np
 import pytest
 
-import npystream as ns
 from npystream.cli import _timing
 from npystream.io.formats import _reference
 from tests.cli.test_cli_formats import result_of
@@ -88,8 +87,8 @@ def test_inspect_lists_chunks_and_codecs(inspect, tmp_path, server, layout, expe
     result = result_of(inspect(glob, "--json"))
     assert (result["files"], result["arrays"], result["data_bytes"]) == (2, 4, 202)
     assert (layouts(result)["g/x"], result["odd"]) == ([expected], [])
-    assert result_of(inspect(folder, f"--pattern={glob.name}", "--json")) == result
-    assert result_of(inspect(*remote(server, folder, glob.name), "--json")) == result
+    for where in ([folder, f"--pattern={glob.name}"], remote(server, folder, glob.name)):
+        assert result_of(inspect(*where, "--json")) | {"source": result["source"]} == result
     one = glob.name.replace("*", "0")
     for where in ([folder / one], remote(server, folder, one)):
         assert layouts(result_of(inspect(*where, "--json"))) == layouts(result)
@@ -98,7 +97,7 @@ def test_inspect_lists_chunks_and_codecs(inspect, tmp_path, server, layout, expe
 
     _, chunks, codecs, by_h5py = expected
     status, out, _ = inspect(glob)
-    (line,) = (line for line in out.splitlines() if "g/x" in line)
+    (line,) = (line for line in out.splitlines() if line.startswith("g/x"))
     cells = ["(3, 3)" if chunks else "none", ", ".join(codecs) or "none", *["h5py"] * by_h5py]
     assert (status, re.split(r"\s{2,}", line.strip())[5:]) == (0, cells)
     assert ("h5py reads 4 arrays" in out) == by_h5py
@@ -231,8 +230,7 @@ def test_bench_tunes_draws_and_traces(bench, tmp_path, layout):
     assert status == 0, err
     assert not re.search(r"bare reads|np\.load", out + plot.read_text())
     assert json.loads(trace.read_text())["traceEvents"]
-    names = {"Engine": ns.Engine, "Reader": ns.Reader, "source": ns.Rows(glob, member="g/x")}
-    exec("\n".join(re.findall(r"(?:engine|reader) = .*", out)), names)
+    exec(out[out.index("from npystream import") :], names := {})
     with names["engine"], names["reader"] as reader:
         assert sum(map(len, reader)) == 12
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from npystream._trace import Event
+from npystream.cli._advice import Run, advise
 from npystream.cli._ceilings import tables
 from npystream.cli._diagnosis import Evidence, Stage, diagnose, self_times
+from npystream.cli._recipe import Recipe
 from npystream.cli._tuning import candidates, choose
 from npystream.cli._workload import Setup, Workload
 from npystream.io.storage._listing import Listing
@@ -94,9 +96,43 @@ def test_the_read_ceiling_reads_every_data_byte_once(tmp_path, rows, size):
     for path, length in zip(paths, (3, 0, 11), strict=True):
         np.save(path, np.zeros((length, 5), "f4"))
     counts = np.zeros((3, 400), int)
-    for table in tables(Workload.of(Listing.of(paths, ""), None, None, rows=rows, step=0), size):
+    for table in tables(Workload.of(Listing.of(paths, ""), Recipe(rows=rows)), size):
         for file, offset, length, _, dest in table:
             counts[file, offset : offset + length] += 1
             assert 0 <= dest <= 2 * size - length
     for found, length in zip(counts, (3, 0, 11), strict=True):
         assert found.tolist() == [128 <= at < 128 + 20 * length for at in range(400)]
+
+
+@pytest.mark.parametrize(("window", "stride"), [(3, 1), (2, 5), (4, 4)])
+def test_the_read_ceiling_reads_the_windows(tmp_path, window, stride):
+    np.save(path := str(tmp_path / "a.npy"), np.zeros((11, 5), "f4"))
+    work = Workload.of(Listing.of([path], ""), Recipe(rows=True, window=window, stride=stride))
+    (table,) = tables(work, 10_000)
+    starts = range(0, 11 - window + 1, stride)
+    assert table[:, 1:3].tolist() == [[128 + 20 * start, 20 * window] for start in starts]
+
+
+@pytest.mark.parametrize(
+    ("limit", "words", "fitting", "unfitting"),
+    [
+        ("read", "larger files", Run(files=9), Run(files=9, rows=True)),
+        ("read", "larger files", Run(files=9), Run(files=9, sample_bytes=2**24)),
+        ("read", "--threads", Run(few_threads=True), Run()),
+        ("read", "C read loop", Run(native=False), Run()),
+        ("schedule", "--batch-size", Run(batches=2), Run(batches=1)),
+        ("parse", "one shape", Run(shapes_differ=True), Run()),
+        ("storage", "cache", Run(), Run(uncached=True)),
+        ("waiting", "--tune", Run(), Run(tuned=True)),
+        ("link", "--ragged keep", Run(padded=True), Run()),
+        ("finish", "uncompressed", Run(deflated=True), Run(fortran=True)),
+        ("finish", "C order", Run(fortran=True), Run(swapped=True)),
+        ("finish", "byte order", Run(swapped=True), Run(cast=True)),
+        ("finish", "--cast", Run(cast=True), Run(deflated=True)),
+        ("finish", "LZ4", Run(codecs=frozenset(["deflate"])), Run(codecs=frozenset(["lz4"]))),
+    ],
+)
+def test_advice_is_given_only_where_it_fits(limit, words, fitting, unfitting):
+    assert words in advise(limit, fitting)
+    assert words not in advise(limit, unfitting)
+    assert advise(limit, unfitting)

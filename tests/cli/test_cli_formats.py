@@ -94,7 +94,7 @@ def test_both_commands_read_objects(bench, inspect, folder, server, flags):
         assert result_of(bench(*where, *flags, *rows, "--json"))["verified_samples"] == samples
     flags = [flag for flag in flags if "member" not in flag]
     there, here = (result_of(inspect(*at, *flags, "--json")) for at in (where, [folder]))
-    assert there == here
+    assert there | {"source": here["source"]} == here
 
 
 def test_messages_name_only_flags_that_the_command_has(bench, inspect, folder):

@@ -27,8 +27,11 @@ def test_json_has_fixed_and_documented_keys(inspect, tmp_path):
     assert (status, err) == (1, "")
     result = json.loads(out)
     manual = (ROOT / "docs" / "cli.md").read_text()
-    assert all(f"`{key}`" in manual for key in re.findall(r'"(\w+)":', out))
+    assert all(f"`{key}`" in manual for key in re.findall(r'^ *"(\w+)":', out, re.MULTILINE))
     assert result.pop("version")
+    assert result.pop("source").startswith("from npystream import Files")
+    (kind,) = result.pop("kinds")
+    assert kind == {"pattern": "*.npy", "exclude": [], "files": 5, "shapes": result["shapes"]}
     assert result["bad"][0].pop("message").startswith("the file is empty")
     totals = {"dtype": "complex128", "arrays": 4, "data_bytes": 192}
     stored = {"big_endian": 1, "fortran": 1, "deflated": 0}
@@ -57,7 +60,7 @@ def test_odd_files_are_listed_but_are_no_failure(inspect, tmp_path):
     assert re.search(r"float64 +4 +384 bytes +yes +yes +with x64", out)
     assert re.search(r"datetime64\[s\] +1 +96 bytes +no +no +no", out)
     assert "when.npy: datetime64[s], where most are float64" in out
-    assert out.endswith("5 files, 5 readable arrays, 480 bytes of data; 1 odd, 0 bad\n")
+    assert "5 files, 5 readable arrays, 480 bytes of data; 1 odd, 0 bad\n" in out
 
 
 def test_members_are_compared_by_name_and_fail_alone(inspect, tmp_path):
@@ -108,7 +111,7 @@ def test_thousands_of_shapes_take_a_few_lines(inspect, tmp_path):
     status, out, _ = inspect(tmp_path)
     assert status == 0
     assert "(1..2000, 0) in 2,000 shapes" in out
-    assert out.count("\n") < 12
+    assert out.count("\n") < 18
 
 
 def test_many_types_are_cut_short_except_in_json(inspect, tmp_path):
@@ -141,7 +144,8 @@ def test_nothing_to_inspect_is_an_error(inspect, tmp_path):
     assert (status, out) == (1, "")
     assert "No file matches" in err
     assert "pattern=" not in err
-    assert inspect("a.npy", "b.npy")[0] == 2
+    assert inspect(tmp_path, "a.npy")[0] == 1
+    assert inspect()[0] == 2
 
 
 def test_real_files_are_counted_as_np_load_counts_them(inspect, corpus, recwarn):

@@ -68,13 +68,10 @@ class LibraryArray:
             opener = _open_hdf5 if self._library == "h5py" else _open_zarr
             self._array = opener(path, member or "", download)
 
-    def read(self, row: int | None = None) -> NDArray[Any]:
-        """Read a row, or else everything."""
+    def read(self, rows: slice | None = None) -> NDArray[Any]:
+        """Read some rows, or else everything."""
         with _blamed(self._library, self._path):
-            if row is None:
-                return np.asarray(self._array[...], self._array.dtype.base)
-            # A slice, since a scalar would lose its type's width and byte order.
-            return np.asarray(self._array[row : row + 1])[0, ...]
+            return np.asarray(self._array[... if rows is None else rows], self._array.dtype.base)
 
 
 def chunk_files(path: str, stored: StoredArray, member: str | None) -> tuple[list[str], int]:
@@ -121,6 +118,25 @@ def numpy_load(
         return np.ndarray(stored.shape, stored.dtype, data, order="F" if stored.fortran else "C")
     except (ValueError, TypeError, EOFError, LookupError, zipfile.BadZipFile, zlib.error) as error:
         raise _unreadable(numpy_function(stored), path, error) from error
+
+
+def numpy_cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Cast as ``astype`` does; but records go by their names, and a pair may become complex."""
+    if array.dtype.names is None:
+        with np.errstate(all="ignore"):  # of signalling NaNs
+            return array.astype(dtype, copy=False)
+    out = np.zeros(array.shape, dtype)
+    if dtype.names is None:
+        out.real, out.imag = (array[name] for name in array.dtype.names)
+    for name in dtype.names or ():
+        out[name] = numpy_cast(array[name], dtype[name].base)
+    return out
+
+
+def numpy_pad(array: NDArray[Any], out: NDArray[Any]) -> None:
+    """Write an array at the start of each axis of ``out``."""
+    corner: Any = (*map(slice, array.shape), ...)
+    out[corner] = array
 
 
 @contextmanager
