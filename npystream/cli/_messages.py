@@ -32,7 +32,7 @@ _PHRASES = {
     r", and pair another with it by replace\(.*?\)(?: and a function of the path)?(?=;|$)": "",
     r" or members=": "",
     r'ragged="pad" or "keep"': 'ragged="pad" or ragged="keep"',
-    r"(?<=leave )(pattern|format)(?= out)": r"\1=",
+    r"(?<=leave )(pattern|format|transport)(?= out)": r"\1=",
     r"^(pattern|exclude|device)(?= must )": r"\1=",
     r"(?<=choose a )dtype(?= that holds)": "dtype= type",
     r"(?<=keep a complex )dtype": "dtype= type",

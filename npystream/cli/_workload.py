@@ -154,7 +154,7 @@ class Workload:
             return self.ranges[:, 1], self.ranges[:, 1]
         lengths = [max(stored.shape[0], 1) for stored in self.arrays[: len(self.paths)]]
         row = self.ranges[:, 1] // lengths
-        return row * (self.recipe.window or 1), row * (self.recipe.stride or 1)
+        return row * (self.recipe.window or 1), row * min(self.recipe.stride or 1, max(lengths))
 
     def head(self, nbytes: int) -> Self:
         """Keep only the first files, as many as it takes for their samples to hold ``nbytes``."""

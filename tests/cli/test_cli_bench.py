@@ -243,6 +243,13 @@ def test_shuffled_rows_of_uneven_files_are_verified(bench, folder, device, flags
     assert (result["sample_shape"], result["verified_samples"]) == ([3], 11)
 
 
+@pytest.mark.parametrize(("stride", "samples"), [(1, 10), (10**20, 5)])
+def test_windows_of_generated_files_are_verified(bench, stride, samples):
+    status, out, err = bench(*TINY, "--window=2", f"--stride={stride}", "--json")
+    assert status == 0, err
+    assert json.loads(out)["verified_samples"] == samples
+
+
 def test_a_slow_step_is_blamed_on_the_consumer(bench):
     _, out, _ = bench("--shape=2", "--count=1", "--consumer-ms=150")
     assert "Bottleneck: consumer" in out

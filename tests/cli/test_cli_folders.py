@@ -260,6 +260,7 @@ def test_a_difference_in_a_ragged_sample_fails_the_run(bench, tmp_path, monkeypa
         (("--cast=uint8",), "choose a --cast type that holds it"),
         (("--exclude=*", "--exclude=b"), "--exclude '*' --exclude 'b' leaves out all"),
         (("--pattern=*.npy",), "leave --pattern out"),
+        (("--transport=pinned",), "leave --transport out"),
         (("--exclude=../x",), "--exclude must match"),
     ],
 )
