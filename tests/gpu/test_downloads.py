@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
+from npystream.engine.scheduling._engine import default_engine
 from tests.support.harness import until
 from tests.support.saving import WAYS, joined, lent, saved_by_numpy, state_of
 
@@ -39,13 +40,14 @@ async def test_a_copy_follows_the_callers_stream_and_holds_up_no_load(rig, cupy,
     assert state_of(path, SEVENS) == "new"
 
 
-async def test_encode_follows_the_stream_of_its_call(cupy, stall):
-    tensor, stream = ns.Tensor(0 * SEVENS, device="cuda:0"), cupy.cuda.Stream(non_blocking=True)
+async def test_encode_follows_the_stream_of_its_call(rig, cupy, stall):
+    tensor, stream = lent(rig, 0 * SEVENS), cupy.cuda.Stream(non_blocking=True)
     stall(stream, 0.05)
     cupy.cuda.runtime.memsetAsync(tensor.data.data.ptr, 7, SIZE, stream.ptr)
     with stream:
         chunks = ns.encode(tensor.data)
     assert await joined(chunks) == saved_by_numpy(SEVENS)
+    default_engine("cuda:0").close()
 
 
 async def test_a_write_follows_pytorchs_current_stream(rig, torch, tmp_path):
