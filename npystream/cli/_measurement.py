@@ -25,7 +25,7 @@ from npystream.cli._verification import verify
 from npystream.cli._workload import Setup, Workload
 from npystream.dtypes._enums import storage_of
 from npystream.io.formats._reference import library_for
-from npystream.io.reading._chunks import is_encoded
+from npystream.io.reading._storage_kinds import is_encoded
 
 Cache = Literal["warm", "mixed", "cold"]
 

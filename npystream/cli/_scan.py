@@ -14,8 +14,8 @@ from npystream.datasets._column import MAX_HEADER
 from npystream.errors import Error
 from npystream.io.formats._format import Contents, File, Format, StoredArray
 from npystream.io.formats._registry import find_array
-from npystream.io.reading._chunks import is_encoded
 from npystream.io.reading._headers import Headers, in_threads
+from npystream.io.reading._storage_kinds import is_encoded
 from npystream.io.reading._surplus import surplus_of
 from npystream.io.storage._listing import Listing
 

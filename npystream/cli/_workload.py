@@ -24,8 +24,8 @@ from npystream.io.formats._reference import (
     numpy_load,
 )
 from npystream.io.formats._registry import checked_format
-from npystream.io.reading._chunks import file_range, is_chunked, is_encoded
 from npystream.io.reading._headers import Headers
+from npystream.io.reading._storage_kinds import file_range, is_chunked, is_encoded
 from npystream.io.storage._listing import Listing
 
 Transport = Literal["auto", "pinned", "kvikio"]

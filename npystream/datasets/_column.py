@@ -15,10 +15,10 @@ from npystream._memo import Memo
 from npystream._typing import Bytes, Ints
 from npystream.datasets._schema import Schema, Shaping
 from npystream.io.reading._batch_layout import Piece
-from npystream.io.reading._chunk_cache import Need
 from npystream.io.reading._headers import DIRECTORY_BYTES, Directories
 from npystream.io.reading._indices import Keys
 from npystream.io.reading._request import Notes, Request, Task
+from npystream.io.reading._row_cache import Need
 from npystream.io.storage._findings import Finding
 from npystream.io.storage._ways import Ways
 from npystream.io.storage._where import Where

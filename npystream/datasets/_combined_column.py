@@ -16,8 +16,8 @@ from npystream.datasets._schema import Schema
 from npystream.datasets.order._index_map import IndexMap, Route, Selection
 from npystream.dtypes._names import describe
 from npystream.errors import Error, FormatError, MismatchError
-from npystream.io.reading._chunk_cache import Need
-from npystream.io.reading._indices import Keys, mix
+from npystream.io.reading._indices import Keys, scramble
+from npystream.io.reading._row_cache import Need
 from npystream.io.storage._listing import Paths
 from npystream.io.storage._ways import Ways
 
@@ -85,7 +85,7 @@ class CombinedColumn(Column):
         """A repeat here is hashed into the number of the repeat, which stays 0 for a first one."""
         outer = np.broadcast_to(keys[1], len(keys[0])).astype(np.int64)
         own = np.broadcast_to(self.index_map.repeats(keys[0], epoch), len(outer)).astype(np.uint64)
-        salted = mix(mix(own + np.uint64(self.height << 48)) + outer.astype(np.uint64))
+        salted = scramble(scramble(own + np.uint64(self.height << 48)) + outer.astype(np.uint64))
         repeats = np.where(own > 0, (salted >> np.uint64(2)).astype(np.int64) + 1, outer)
         indices = np.empty_like(repeats)
         for route in self.index_map.routes(keys[0], epoch):

@@ -25,7 +25,6 @@ from npystream.io.reading._batch_layout import (
     subdivide,
 )
 from npystream.io.reading._chunk_read import check_chunks, working_bytes
-from npystream.io.reading._chunks import file_range, is_chunked, is_encoded, proof_of
 from npystream.io.reading._finish import Part, part_for
 from npystream.io.reading._native_plan import SAMPLE_BYTES, Proof
 from npystream.io.reading._read_plan import ReadPlan
@@ -33,6 +32,7 @@ from npystream.io.reading._request import Group, Located, Request, Task
 from npystream.io.reading._runs import ROW_BYTES
 from npystream.io.reading._sample_read import SampleRead
 from npystream.io.reading._selection import SampleLayout
+from npystream.io.reading._storage_kinds import file_range, is_chunked, is_encoded, proof_of
 from npystream.io.storage._descriptors import KeptFiles
 from npystream.io.storage._store import Store, changed
 from npystream.io.storage._table import new_mappings

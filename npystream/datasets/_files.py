@@ -17,12 +17,12 @@ from npystream.datasets._stored_column import Alike, StoredColumn, StoredSpec
 from npystream.errors import Error
 from npystream.io.formats._format import StoredArray
 from npystream.io.formats._registry import Parser, find_array
-from npystream.io.reading._chunks import origin
 from npystream.io.reading._finish import groups_of
 from npystream.io.reading._headers import Headers
 from npystream.io.reading._item_read import ItemRead
 from npystream.io.reading._request import HEAP, Group, Notes, Request
 from npystream.io.reading._selection import SampleLayout, SampleOptions
+from npystream.io.reading._storage_kinds import origin
 from npystream.io.storage._stores import Opened, open_listed
 
 _MOST_MARKS = 64

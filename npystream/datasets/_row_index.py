@@ -11,9 +11,9 @@ from npystream._typing import Ints
 from npystream.dtypes._names import describe
 from npystream.errors import LimitError, MismatchError
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunks import is_encoded, is_strided, origin
 from npystream.io.reading._headers import Probe, in_threads
 from npystream.io.reading._selection import SampleLayout
+from npystream.io.reading._storage_kinds import is_encoded, is_strided, origin
 from npystream.io.reading._surplus import BLOCK, longest, surplus_of
 from npystream.io.storage._findings import Finding
 from npystream.io.storage._listing import Listing

@@ -13,13 +13,13 @@ from npystream.datasets._row_index import Cutting, RowIndex
 from npystream.datasets._stored_column import Alike, RowRanges, StoredColumn, StoredSpec
 from npystream.errors import Error, FormatError
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunk_cache import Need
-from npystream.io.reading._chunks import is_strided
 from npystream.io.reading._finish import groups_of
 from npystream.io.reading._headers import Headers, Probe
-from npystream.io.reading._native_plan import Rows
+from npystream.io.reading._native_plan import RowOffsets
 from npystream.io.reading._request import Group, Notes, Request
+from npystream.io.reading._row_cache import Need
 from npystream.io.reading._shared_chunks import Bands
+from npystream.io.reading._storage_kinds import is_strided
 from npystream.io.storage._store import StoredFile
 from npystream.io.storage._stores import Opened
 
@@ -122,7 +122,7 @@ class RowsColumn(StoredColumn):
         if others or not is_strided(self.example) or callable(self.options.region):
             return None
         read, shift = self._checked(layout, *self.options.region_of(layout))
-        rows = Rows(index.firsts[1:], index.origins - index.firsts[:-1] * hop, hop)
+        rows = RowOffsets(index.firsts[1:], index.origins - index.firsts[:-1] * hop, hop)
         return RowRanges(rows, index.stamps, layout, read, shift) if read.geometry else None
 
     def locate(self, request: Request, positions: Ints, headers: Headers) -> list[Group]:

@@ -23,14 +23,14 @@ from npystream.errors import Error
 from npystream.io.formats._format import Stacked, StoredArray
 from npystream.io.reading._boxes import Draws, RandomCrop, boxes_of, draws_for
 from npystream.io.reading._chunk_ends import ends_of
-from npystream.io.reading._chunks import is_chunked
 from npystream.io.reading._headers import Headers, Probe
 from npystream.io.reading._item_read import OneSample
-from npystream.io.reading._native_plan import Rows
+from npystream.io.reading._native_plan import RowOffsets
 from npystream.io.reading._region import Frame, Region
 from npystream.io.reading._request import HEAP, Group, Notes, Request
 from npystream.io.reading._sample_read import SampleRead
 from npystream.io.reading._selection import SampleLayout, SampleOptions, field_of, sample_read
+from npystream.io.reading._storage_kinds import is_chunked
 from npystream.io.storage._listing import Paths
 from npystream.io.storage._store import Store, StoredFile
 from npystream.io.storage._stores import Opened
@@ -64,7 +64,7 @@ class Alike(NamedTuple):
 class RowRanges(NamedTuple):
     """Where all the samples of a column are, if one read serves them."""
 
-    rows: Rows
+    rows: RowOffsets
     stamps: Ints
     layout: SampleLayout
     read: SampleRead

@@ -15,10 +15,10 @@ from npystream.datasets._given import Sources
 from npystream.datasets._naming import named, naming, source_names
 from npystream.datasets.order._order import Drawn
 from npystream.io.reading._batch_layout import PIECE_BYTES, JobLayout, Piece
-from npystream.io.reading._chunk_cache import ChunkCache
 from npystream.io.reading._indices import Indices
 from npystream.io.reading._item_read import Loadable
 from npystream.io.reading._request import Request, Scratch, Task
+from npystream.io.reading._row_cache import RowCache
 from npystream.io.storage._ways import Ways
 from npystream.memory._batch import Batch
 from npystream.memory._pool import Lease
@@ -58,7 +58,7 @@ class _BatchRead(Loadable):
         self._name = name
         self._batcher = batcher = Batcher([column], ways, len(indices))
         # With no room, the cache holds just the array whose rows are being copied.
-        cache, keys = ChunkCache([], room=0, in_order=True), keys_for(paired, indices, 0)
+        cache, keys = RowCache([], room=0, in_order=True), keys_for(paired, indices, 0)
         self._request = request = Request(indices, None, 0, cache, keys=keys)
         batcher.prepare(request)
         placements = [batcher.place(request, 0)]

@@ -24,7 +24,7 @@ from tests.support.builders import SAFETENSORS_TYPES, entry, framed_json, npy, t
 with atheris.instrument_imports(include=["npystream"]):
     from npystream.errors import Error
     from npystream.io.formats._registry import Parser, find_array
-    from npystream.io.reading._chunks import read_whole
+    from npystream.io.reading._storage_kinds import read_whole
     from npystream.io.storage._bytes import MemoryStore
     from npystream.io.storage._store import StoredFile
     from tests.io.native.headers import by_python, compare

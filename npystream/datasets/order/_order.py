@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from npystream._typing import Ints
 from npystream.io import native
-from npystream.io.reading._indices import Indices, Order, mix
+from npystream.io.reading._indices import Indices, Order, scramble
 
 Last = Literal["partial", "drop", "pad"]
 
@@ -43,8 +43,8 @@ class Permutation:
     def __call__(self, positions: Ints) -> Ints:
         if self._length <= _SMALL:
             if self._table is None:
-                hashes = mix(np.arange(self._length, dtype=np.uint64) + self._keys[0])
-                self._table = np.argsort(mix(hashes ^ self._keys[1]))
+                hashes = scramble(np.arange(self._length, dtype=np.uint64) + self._keys[0])
+                self._table = np.argsort(scramble(hashes ^ self._keys[1]))
             return self._table[positions]
         values = self._scramble(positions.astype(np.uint64))
         while len(outside := np.flatnonzero(values >= self._length)):
@@ -73,7 +73,7 @@ class Permutation:
         digits = [high, values - high * radixes[1]]
         for number, key in enumerate(self._keys):
             this = number % 2
-            shift = mix(digits[1 - this] + key) >> np.uint64(1)
+            shift = scramble(digits[1 - this] + key) >> np.uint64(1)
             shift += digits[this]
             digits[this] = shift - shift // radixes[this] * radixes[this]  # `%` is not vectorised
         scrambled: NDArray[np.uint64] = digits[0] * radixes[1] + digits[1]
@@ -109,7 +109,7 @@ class Shuffles:
     def _turns(self, numbers: Ints, first: int) -> Ints:
         """Return each shuffle's first rotation, and then each one's second."""
         hashes = numbers.view(np.uint64) + np.uint64((self._key + first) % 2**64)
-        return np.array([mix(hashes) % np.uint64(self._length) for _ in range(2)], np.int64)
+        return np.array([scramble(hashes) % np.uint64(self._length) for _ in range(2)], np.int64)
 
 
 def key_of(name: str) -> np.uint64:

@@ -16,7 +16,7 @@ from npystream.datasets.order._index_map import Runs, Selection, checked_length,
 from npystream.datasets.order._order import Permutation, key_of
 from npystream.errors import MismatchError
 from npystream.io import native
-from npystream.io.reading._indices import mix
+from npystream.io.reading._indices import scramble
 
 _STRETCH = 256
 _SHUFFLES = 2
@@ -58,7 +58,7 @@ class _Sides:
         before = scaled(starts, length, count, 0, length)
         counts = scaled(starts, length, count, _STRETCH * count, length) - before
         places = ranks - starts + before + counts if side else ranks - before
-        patterns = mix(stretches.view(np.uint64) + self._key).view(np.int64)
+        patterns = scramble(stretches.view(np.uint64) + self._key).view(np.int64)
         patterns &= _PATTERNS - 1
         patterns += (counts - _STRETCH * count // length) * _PATTERNS
         starts += np.frombuffer(self._patterns, np.uint8).take(patterns * _STRETCH + places)
@@ -106,7 +106,7 @@ class _Strata:
         length, count = self._length, self._count
         starts = scaled(strata, count, length, 0, count)
         widths = scaled(strata, count, length, length, count) - starts
-        hashes = mix(strata.view(np.uint64) + self._key)
+        hashes = scramble(strata.view(np.uint64) + self._key)
         starts += (hashes % widths.view(np.uint64)).view(np.int64)
         return starts
 

@@ -23,8 +23,8 @@ from npystream.io.reading._batch_layout import (
     aligned,
     long_piece_bytes,
 )
-from npystream.io.reading._chunk_cache import ChunkCache
 from npystream.io.reading._request import Request, Task
+from npystream.io.reading._row_cache import RowCache
 from npystream.io.storage._store import NeedsHost
 from npystream.memory._pool import Lease
 from npystream.memory._slabs import block_size, shared_slab_size
@@ -61,7 +61,7 @@ class Planner(Batcher):
         in_order = in_order and all(column.ascending for column in columns)
         blocks = (shuffle.size, shuffle.window) if isinstance(shuffle, Blocks) else None
         room = settings.host_memory // 2
-        self.cache = ChunkCache(needs.values(), room=room, in_order=in_order, blocks=blocks)
+        self.cache = RowCache(needs.values(), room=room, in_order=in_order, blocks=blocks)
         self.doubt = self.cache.shared.doubt(shuffled=shuffle is True)
         """A warning, if chunks would be decoded many times over."""
         self.slabs, self.slot = [0] * len(columns), 0

@@ -91,7 +91,7 @@ class Parser(NamedTuple):
                 "format= was given, but this is a Zarr store, which describes itself; leave "
                 "format out"
             )
-        return _zarr.Store(folder, self.max_header)
+        return _zarr.Contents(folder, self.max_header)
 
 
 def find_array(contents: Contents, file: File, member: Member) -> StoredArray:

@@ -69,8 +69,8 @@ def _is_group(name: str, entries: dict[str, Any]) -> bool:
     return name == ".zgroup" or (name == "zarr.json" and entries.get("node_type") == "group")
 
 
-class Store:
-    """The contents of a folder. Its arrays are listed only if their names are asked for."""
+class Contents:
+    """The arrays of a folder. They are listed only if their names are asked for."""
 
     signature, footprint = None, 0
 

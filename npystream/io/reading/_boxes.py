@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from npystream._options import whole_number
 from npystream._typing import Ints, Shape
 from npystream.errors import MismatchError
-from npystream.io.reading._indices import mix
+from npystream.io.reading._indices import scramble
 from npystream.io.reading._region import Frame, Region
 
 _LARGEST = 2**53
@@ -124,7 +124,9 @@ def draws_for(seed: int, epoch: int, indices: Ints, repeats: Ints | int) -> Draw
     """Return what the crops of some samples follow from."""
     secret = hashlib.blake2b(f"crop {seed} {epoch}".encode(), digest_size=16).digest()
     keys = np.frombuffer(secret, "<u8")
-    return mix(mix(indices.astype(np.uint64) + keys[0]) + np.asarray(repeats, np.uint64) ^ keys[1])
+    return scramble(
+        scramble(indices.astype(np.uint64) + keys[0]) + np.asarray(repeats, np.uint64) ^ keys[1]
+    )
 
 
 def random_starts(crop: RandomCrop, shapes: Ints, draws: Draws) -> Ints:
@@ -133,7 +135,7 @@ def random_starts(crop: RandomCrop, shapes: Ints, draws: Draws) -> Ints:
     steps = np.array([(n + 1) * _AXIS_STEP % 2**64 for n in range(len(axes))], np.uint64)
     choices = np.maximum(shapes[:, axes] - np.array([crop.shape[a] for a in axes], np.int64), 0) + 1
     starts = np.zeros((len(draws), shapes.shape[1]), np.int64)
-    starts[:, axes] = mix(draws[:, None] + steps) % choices.astype(np.uint64)
+    starts[:, axes] = scramble(draws[:, None] + steps) % choices.astype(np.uint64)
     return starts
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from npystream.errors import FormatError, LimitError
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunk_fetch import Files
+from npystream.io.reading._chunk_fetch import ChunkedFiles
 from npystream.io.reading._chunk_grid import chunks_of, members_of
 from npystream.io.reading._chunk_read import read_chunked
 from npystream.io.reading._selection import SampleLayout, Selection, sample_read
@@ -31,7 +31,10 @@ def ends_of(listing: Listing, file: int, stored: StoredArray, most: int) -> byte
     run = SampleLayout(member.dtype, (count,), (item,), chunked=True)
     (read, _), size = sample_read(run, Selection(), None, None), count * item
     store, stored_file, stamp, _ = open_listed(listing, file)
-    files, out = Files(store, np.array([stored_file.number]), stamp), np.empty((2, size), np.uint8)
+    files, out = (
+        ChunkedFiles(store, np.array([stored_file.number]), stamp),
+        np.empty((2, size), np.uint8),
+    )
     samples = np.zeros(2, np.int64), np.array([0, member.nbytes - size]), np.array([0, size])
     errors = read_chunked(member, read, files, samples, out.reshape(-1))
     for error in errors.values():

@@ -28,8 +28,8 @@ def _first_room(chain: Chain) -> int:
     return min(chain.room, chain.widest + chain.widest // 16 + 1024) + 1
 
 
-class Files(NamedTuple):
-    """Some files of a store, which hold like arrays."""
+class ChunkedFiles(NamedTuple):
+    """Some files of a store, which hold like chunked arrays."""
 
     store: Store
     numbers: Ints
@@ -62,7 +62,7 @@ class Fetch:
     def __init__(
         self,
         member: StoredArray,
-        files: Files,
+        files: ChunkedFiles,
         which: Ints,
         numbers: Ints,
         acquire: Callable[[int], Bytes],

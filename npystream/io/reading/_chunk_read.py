@@ -12,7 +12,7 @@ from npystream.io import native
 from npystream.io.formats._chunked import ABSENT, Chunked, about
 from npystream.io.formats._codec_libraries import NativeChain, native_chain
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunk_fetch import Fetch, Files
+from npystream.io.reading._chunk_fetch import ChunkedFiles, Fetch
 from npystream.io.reading._chunk_grid import (
     Boxes,
     boxes_in,
@@ -64,7 +64,7 @@ def _too_large(storage: Chunked, cause: str, path: str | None) -> LimitError:
 def read_chunked(
     stored: StoredArray,
     read: SampleRead,
-    files: Files,
+    files: ChunkedFiles,
     samples: tuple[Ints, Ints, Ints],
     out: Bytes,
     acquire: Acquire = lambda nbytes: np.empty(nbytes, np.uint8),
@@ -89,7 +89,7 @@ class _Copying:
         self,
         member: StoredArray,
         boxes: Boxes,
-        files: Files,
+        files: ChunkedFiles,
         which: Ints,
         out: Bytes,
         acquire: Acquire,

@@ -14,9 +14,10 @@ from npystream._trace import traced
 from npystream._typing import Bytes, Ints, Shape
 from npystream.errors import Error, FormatError
 from npystream.io.formats._format import dense_strides
-from npystream.io.reading._chunk_fetch import Files
+from npystream.io.reading._chunk_fetch import ChunkedFiles
 from npystream.io.reading._chunk_read import Sharing, read_chunked
-from npystream.io.reading._chunks import (
+from npystream.io.reading._request import Group, Request, Scratch
+from npystream.io.reading._storage_kinds import (
     is_chunked,
     is_encoded,
     mismatches,
@@ -24,7 +25,6 @@ from npystream.io.reading._chunks import (
     read_sample,
     read_whole,
 )
-from npystream.io.reading._request import Group, Request, Scratch
 from npystream.io.storage._bytes import MemoryStore
 from npystream.io.storage._store import Store, StoredFile
 from npystream.io.storage._table import Buffer
@@ -165,7 +165,7 @@ class Finisher:
         assert group.stamps is not None
         keys, firsts, which = np.unique(group.files, return_index=True, return_inverse=True)
         numbers = self.numbers_of(keys)
-        files = Files(store, numbers, group.stamps[firsts], group.unchanged, not group.rows)
+        files = ChunkedFiles(store, numbers, group.stamps[firsts], group.unchanged, not group.rows)
         sharing = Sharing(self.request.cache.chunks, group.hop) if group.hop else None
         samples = which, group.starts, step.places
 

@@ -14,7 +14,7 @@ Keys = tuple[Ints, Ints | int]
 """What regions are drawn by: each sample's index, and which repeat of that in its epoch it is."""
 
 
-def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble 64-bit words in place, one to one, with SplitMix64's constants.
 
     Shuffles and crops rely on this, so it may never change.

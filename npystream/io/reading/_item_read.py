@@ -13,7 +13,14 @@ from npystream._typing import Bytes, Ints, Shape
 from npystream.io.formats._format import StoredArray, Strided, dense_strides
 from npystream.io.reading._batch_layout import LARGE_SAMPLE, PIECE_BYTES
 from npystream.io.reading._chunk_read import check_chunks, working_bytes
-from npystream.io.reading._chunks import (
+from npystream.io.reading._finish import part_for
+from npystream.io.reading._indices import Indices
+from npystream.io.reading._native_plan import FILES, Proof, Slots
+from npystream.io.reading._read_plan import ReadPlan
+from npystream.io.reading._request import Group, Request, Scratch
+from npystream.io.reading._sample_read import SampleRead
+from npystream.io.reading._selection import SampleOptions
+from npystream.io.reading._storage_kinds import (
     checksums_for,
     is_chunked,
     is_encoded,
@@ -22,13 +29,6 @@ from npystream.io.reading._chunks import (
     proof_of,
     read_sample,
 )
-from npystream.io.reading._finish import part_for
-from npystream.io.reading._indices import Indices
-from npystream.io.reading._native_plan import FILES, Proof, Slots
-from npystream.io.reading._read_plan import ReadPlan
-from npystream.io.reading._request import Group, Request, Scratch
-from npystream.io.reading._sample_read import SampleRead
-from npystream.io.reading._selection import SampleOptions
 from npystream.io.storage._bytes import MemoryStore
 from npystream.io.storage._store import NeedsHost
 from npystream.io.storage._stores import Opened, open_paths

@@ -36,7 +36,7 @@ class Conversion(NamedTuple):
         return self.item // int(self.source[1]) * int(self.target[1])
 
 
-class Rows(NamedTuple):
+class RowOffsets(NamedTuple):
     """Sample i of file f is at ``bases[f] + i * hop``, i being its index."""
 
     ends: Ints | None = None
@@ -66,7 +66,7 @@ class Slots(NamedTuple):
     fill: bytes = b""
 
 
-FILES = Rows()
+FILES = RowOffsets()
 Geometry = tuple[Ints, int, int, str, str, bool]
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from npystream._trace import traced
 from npystream._typing import Bytes, Ints
-from npystream.io.reading._chunks import in_file, is_chunked
 from npystream.io.reading._finish import Finisher, FinishStep, Part, step_for
 from npystream.io.reading._request import Group, Request, Scratch
+from npystream.io.reading._storage_kinds import in_file, is_chunked
 from npystream.io.storage._store import NeedsHost, Store, changed
 from npystream.io.storage._table import FILE, LENGTH, OFFSET, Buffer, Outcome, table_rows
 

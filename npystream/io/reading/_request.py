@@ -12,11 +12,11 @@ from npystream._kept_errors import without_frames
 from npystream._typing import Bytes, Ints
 from npystream.io.formats._format import Checksum, StoredArray
 from npystream.io.reading._batch_layout import JobLayout, Piece
-from npystream.io.reading._chunk_cache import NO_CACHE, ChunkCache
 from npystream.io.reading._chunk_grid import band_bytes
-from npystream.io.reading._chunks import checksums_for, is_chunked, is_encoded
 from npystream.io.reading._indices import Indices, Keys
+from npystream.io.reading._row_cache import NO_CACHE, RowCache
 from npystream.io.reading._sample_read import SampleRead
+from npystream.io.reading._storage_kinds import checksums_for, is_chunked, is_encoded
 from npystream.io.reading._varied import Varied
 from npystream.io.storage._descriptors import KeptFiles
 from npystream.memory._staging import Stage
@@ -123,7 +123,7 @@ class Request:
     valid: NDArray[np.bool_] | None
     """Which are not padding; ``None`` if none is."""
     epoch: int
-    cache: ChunkCache = NO_CACHE
+    cache: RowCache = NO_CACHE
     kept: dict[object, KeptFiles] = field(default_factory=dict)
     """The open files of this pass, by group of columns."""
     surveyed: dict[object, KeptFiles] = field(default_factory=dict)

@@ -37,7 +37,6 @@ from npystream.io.reading._boxes import (
     random_starts,
     region_in,
 )
-from npystream.io.reading._chunks import is_chunked
 from npystream.io.reading._native_plan import conversion_for, one_box
 from npystream.io.reading._region import (
     Crop,
@@ -49,6 +48,7 @@ from npystream.io.reading._region import (
 )
 from npystream.io.reading._runs import SECTION_BYTES, Runs, Sections, find_runs
 from npystream.io.reading._sample_read import SampleRead
+from npystream.io.reading._storage_kinds import is_chunked
 
 _MOST_PADDED = 2**40
 """No file bounds the size of a frame, and offsets within a job must fit 64 bits."""

@@ -17,8 +17,8 @@ import pytest
 from npystream.errors import Error, FormatError, LimitError, MismatchError, UnsupportedDTypeError
 from npystream.io.formats import _deflate, _npz
 from npystream.io.formats._registry import Parser, find_array
-from npystream.io.reading._chunks import is_encoded, read_whole
 from npystream.io.reading._headers import Headers
+from npystream.io.reading._storage_kinds import is_encoded, read_whole
 from npystream.io.storage._bytes import MemoryStore
 from npystream.io.storage._listing import Listing
 from npystream.io.storage._store import StoredFile

@@ -1,4 +1,4 @@
-"""How a sample's bytes are had without a shared table, from strided or encoded storage."""
+"""What an array's kind of storage means for a read, and reads that share no table."""
 
 from collections.abc import Iterator, Sequence
 

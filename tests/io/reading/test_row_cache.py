@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from npystream.io.reading._chunk_cache import ChunkCache, Need
+from npystream.io.reading._row_cache import Need, RowCache
 from tests.support import internals
 from tests.support.builders import npy
 from tests.support.counting import KIB, spy
@@ -18,7 +18,7 @@ from tests.support.selections import check_epoch, save
 
 def cache_of(limit):
     stored = internals.open_bytes(npy(np.zeros(limit, "u1")))[1].stored
-    cache = ChunkCache([[Need(stored, 100, "a.npy")]], room=limit, in_order=True)
+    cache = RowCache([[Need(stored, 100, "a.npy")]], room=limit, in_order=True)
     assert cache.limit == limit
     return cache
 

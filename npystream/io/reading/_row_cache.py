@@ -1,4 +1,4 @@
-"""Whole arrays kept in memory, for rows that are not ranges of their file.
+"""Whole arrays and shared chunks kept in memory, for rows that are not ranges of their file.
 
 A row of an encoded array needs everything before it decoded, and a row of a Fortran-order array
 is spread over the whole file.
@@ -17,9 +17,9 @@ from npystream._kept_errors import copy_of, without_frames
 from npystream._typing import Bytes
 from npystream.errors import Error, LimitError
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunks import is_encoded
 from npystream.io.reading._decoded_chunks import DecodedChunks
 from npystream.io.reading._shared_chunks import Bands, SharedChunks
+from npystream.io.reading._storage_kinds import is_encoded
 
 _MARGIN = 16 << 20
 
@@ -43,7 +43,7 @@ class _Entry:
     decoding: threading.Lock = field(default_factory=threading.Lock)
 
 
-class ChunkCache:
+class RowCache:
     """Holds at most ``limit`` bytes, and decodes each array once however many workers want it."""
 
     def __init__(
@@ -144,4 +144,4 @@ def _size(columns: list[list[Need]], in_order: bool) -> int:
     return sum(need.stored.nbytes * need.files for needs in columns for need in needs)
 
 
-NO_CACHE = ChunkCache([], room=0, in_order=True)
+NO_CACHE = RowCache([], room=0, in_order=True)
