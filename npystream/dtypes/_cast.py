@@ -1,7 +1,7 @@
 """Casts that may round a float but lose nothing else.
 
 :func:`target_for` judges a pair of types before any data is read; :func:`convert` judges the
-values. Each kind of cast is a function that fills ``out`` and marks the values that it lost.
+values. Each kind of cast is a function that writes ``out`` and marks the values that it lost.
 """
 
 import functools
@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npystream.dtypes._byte_order import native
-from npystream.dtypes._enums import DType, EnumDType, storage_of, stored_as, strangers
+from npystream.dtypes._enums import DType, EnumDType, non_members, storage_of, stored_as
 from npystream.dtypes._names import describe
 from npystream.errors import InvalidDTypeError, MismatchError
 
 Values = NDArray[Any]
 Lost = NDArray[np.bool_] | None
 
-_PIECE = 1 << 17  # elements: the checks' temporaries stay in the CPU's cache
+_STEP = 1 << 17  # elements: the checks' temporaries stay in the CPU's cache
 _REAL = "bif"
 _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 and sys.byteorder == "little" else None
 _NAT = -(2**63)
@@ -77,10 +77,10 @@ def convert(source: Values, out: Values, target: DType, *, path: str | None) -> 
     if not source.size or not out.itemsize:
         return
     with np.errstate(all="ignore"):
-        for values, place in _pieces(np.atleast_1d(source), np.atleast_1d(out)):
+        for values, place in _in_steps(np.atleast_1d(source), np.atleast_1d(out)):
             lost = _cast(values, place)
             if isinstance(target, EnumDType):
-                lost = _either(lost, strangers(place, target))
+                lost = _either(lost, non_members(place, target))
             if lost is not None and lost.any():
                 first = values[np.unravel_index(lost.argmax(), lost.shape)]
                 raise misfit(first, describe(source.dtype), target, path=path)
@@ -202,13 +202,13 @@ def _record_objection(source: np.dtype[Any], target: np.dtype[Any]) -> str | Non
     return None
 
 
-def _pieces(source: Values, out: Values) -> Iterator[tuple[Values, Values]]:
+def _in_steps(source: Values, out: Values) -> Iterator[tuple[Values, Values]]:
     row = source.size // len(source)
-    if row > _PIECE:
+    if row > _STEP:
         for index in range(len(source)):
-            yield from _pieces(source[index], out[index])
+            yield from _in_steps(source[index], out[index])
         return
-    step = _PIECE // row
+    step = _STEP // row
     for start in range(0, len(source), step):
         yield source[start : start + step], out[start : start + step]
 

@@ -68,7 +68,7 @@ def stored_as(dtype: EnumDType, storage: np.dtype[Any]) -> EnumDType:
     return dtype if dtype._chosen else EnumDType(dtype.enum, storage)
 
 
-def strangers(values: NDArray[Any], dtype: EnumDType) -> NDArray[np.bool_] | None:
+def non_members(values: NDArray[Any], dtype: EnumDType) -> NDArray[np.bool_] | None:
     """Mark the ``values``, of the storage type, that are no member's. ``None`` means none."""
     members = dtype._values
     gapless = members.size and int(members[-1]) - int(members[0]) == members.size - 1

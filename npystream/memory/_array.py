@@ -227,7 +227,5 @@ class Array:
         return DeviceExport(self._values(), lease, lease.allocator.gpu, exposed)
 
     def __repr__(self) -> str:
-        kind, name = type(self).__name__, describe(self._dtype)
-        if self._enum is not None:
-            name = f"enum {self._enum.enum.__name__} ({name})"
+        kind, name = type(self).__name__, describe(self.dtype)
         return f"<{kind} of {name}, shape {self.shape}, on {self.device}>"

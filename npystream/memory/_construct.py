@@ -39,7 +39,7 @@ def construct(items: Iterable[Item], dtype: object, device: object) -> tuple[Lea
     wanted = None if dtype is None else resolve(dtype)
     runs = runs_of(items, wanted)
     target = _deduced(runs) if wanted is None else _checked(runs, wanted)
-    pool = _pool(DeviceChoice.parse(_home(runs) if device is None else device).resolve())
+    pool = _pool(DeviceChoice.parse(_device_of(runs) if device is None else device).resolve())
     storage = storage_of(target)
     count = sum(math.prod(run.values.shape) for run in runs)
     allocator = pool.allocator
@@ -70,7 +70,7 @@ def _pool(device: str) -> Pool:
     return _pools[device]
 
 
-def _home(runs: list[Run]) -> str:
+def _device_of(runs: list[Run]) -> str:
     arrays = [run.values for run in runs if not run.loose]
     devices = sorted({a.device if isinstance(a, OnGpu) else "cpu" for a in arrays})
     if len(devices) > 1:

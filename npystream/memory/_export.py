@@ -19,7 +19,7 @@ from npystream.memory._streams import ANY_STREAM, LEGACY_STREAM
 def to_torch(producer: object, dtype: np.dtype[Any], lease: Lease) -> Any:
     """Import ``producer``, which exports values of ``dtype``, into PyTorch."""
     require(dtype, "torch")
-    torch = _partner("torch", "PyTorch")
+    torch = _library("torch", "PyTorch")
     if isinstance(lease.allocator, DeviceAllocator):
         require_torch_gpu(torch, lease.allocator.device)
     return torch.from_dlpack(producer)
@@ -33,7 +33,7 @@ def require_torch_gpu(torch: Any, device: str) -> None:
 
 def to_jax(producer: object, dtype: np.dtype[Any]) -> Any:
     """Import ``producer``, which exports values of ``dtype``, into JAX."""
-    jax = _partner("jax", "JAX")
+    jax = _library("jax", "JAX")
     require(dtype, "jax", x64=jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
     # On the CPU, JAX holds the capsule until the work that reads it has run, and copies what is
     # misaligned. On a GPU it does neither, and does not compute on the stream that it names.
@@ -80,7 +80,7 @@ def cuda_array_interface(export: DeviceExport) -> dict[str, Any]:
     }
 
 
-def _partner(module: str, name: str) -> Any:
+def _library(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 ABSENT = -1
 """The length of a chunk that was never written."""
-_LEAST_BAND, _MOST_BAND = 4 << 10, 4 << 20
+_LEAST_RANGE, _MOST_RANGE = 4 << 10, 4 << 20
 
 Failure = Error | OSError
 
@@ -105,11 +105,16 @@ class Joined(NamedTuple):
     offset: int = 0
 
 
-def bands_of(shape: Shape, itemsize: int) -> Shape:
+def grid_of(shape: Shape, chunk: Shape) -> Shape:
+    """Return the number of chunks on each axis."""
+    return tuple(-(-size // part) for size, part in zip(shape, chunk, strict=True))
+
+
+def range_chunks(shape: Shape, itemsize: int) -> Shape:
     """Return a shape of chunks for an array that has none. Each is a range of it in C order."""
     for axis, length in enumerate(shape):
-        if (size := math.prod(shape[axis + 1 :]) * itemsize) <= _MOST_BAND:
-            count = -(-_LEAST_BAND // max(size, 1)) if axis == 0 else _MOST_BAND // max(size, 1)
+        if (size := math.prod(shape[axis + 1 :]) * itemsize) <= _MOST_RANGE:
+            count = -(-_LEAST_RANGE // max(size, 1)) if axis == 0 else _MOST_RANGE // max(size, 1)
             return tuple(max(n, 1) for n in (*[1] * axis, min(count, length), *shape[axis + 1 :]))
     return (1,) * len(shape)
 

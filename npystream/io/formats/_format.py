@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from npystream._typing import Bytes, Ints, Shape
-from npystream.errors import FormatError, LimitError, MismatchError
+from npystream.errors import FormatError, LimitError, MismatchError, UnsupportedDTypeError
 from npystream.io.formats._chunked import Chunked, Failure, Joined
 
 MAX_DIMS = 63
@@ -263,6 +263,7 @@ def check_header_size(size: int, max_header: int) -> None:
 
 
 def truncated(what: str, expected: str, size: int) -> FormatError:
+    """Return the error for a file that ends too soon, at ``size`` bytes."""
     return FormatError(
         f"truncated {what}: expected {expected}, found {size} bytes; "
         "wait for its writer to finish, or copy it again"
@@ -281,6 +282,16 @@ def no_such_member(what: str, members: Sequence[str], member: str | None) -> Mis
         listed += f" and {len(members) - _MAX_LISTED} more"
     cause = f"{len(members)} members" if member is None else f"no member {quote_name(member)}"
     return MismatchError(f"the {what} has {cause}; pass member= with one of {listed}")
+
+
+def unsupported_member(found: str, expected: str) -> UnsupportedDTypeError:
+    """Return the error for a member whose type no array here can hold."""
+    return UnsupportedDTypeError(
+        f"the input type is {found}, expected {expected}; leave it out by naming the others with "
+        "member= or members=, or save it again with such a type",
+        found=found,
+        expected=expected,
+    )
 
 
 def quote_name(name: str) -> str:

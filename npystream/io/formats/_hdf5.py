@@ -18,12 +18,12 @@ from npystream.io.formats._format import (
     Strided,
     no_such_member,
 )
-from npystream.io.formats._hdf5_dataset import describe
+from npystream.io.formats._hdf5_dataset import describe_dataset
 from npystream.io.formats._hdf5_file import encoded, leaves_file, library, opened, use
 from npystream.io.formats._hdf5_recorder import Blocks, Recorder
 from npystream.io.formats._hdf5_virtual import check_sources
+from npystream.io.formats._unknown import HDF5_MAGIC
 
-_MAGIC = b"\x89HDF\r\n\x1a\n"
 _LEAST_USER_BLOCK = 512
 _SHORT_GAP = 256
 _LONGEST_SIGNATURE = 64 << 10
@@ -33,11 +33,11 @@ _last_of_size: Memo[tuple[int, str | None], StoredArray] = Memo()
 
 
 def claims(file: File, head: bytes) -> bool:
-    """The signature is at the start, or after a user block, whose size is a power of two."""
+    """The magic is at the start, or after a user block, whose size is a power of two."""
     at = _LEAST_USER_BLOCK
-    while not head.startswith(_MAGIC) and at + len(_MAGIC) <= file.size:
-        head, at = file.read(at, len(_MAGIC)), 2 * at
-    return head.startswith(_MAGIC)
+    while not head.startswith(HDF5_MAGIC) and at + len(HDF5_MAGIC) <= file.size:
+        head, at = file.read(at, len(HDF5_MAGIC)), 2 * at
+    return head.startswith(HDF5_MAGIC)
 
 
 class Contents:
@@ -90,7 +90,7 @@ class Contents:
                 return None
             plist = item.get_create_plist()
             if plist.get_layout() != h5py.h5d.VIRTUAL and not plist.get_external_count():
-                return describe(self._file, handle, item, name, by_path=False)
+                return describe_dataset(self._file, handle, item, name, by_path=False)
         if self._file.location is None:
             raise FormatError(
                 "its values are in other files, to which h5py follows only a local one; read "
@@ -99,7 +99,7 @@ class Contents:
         with opened(self._file.location) as whole:
             item = h5py.h5d.open(whole, encoded(name))
             check_sources(item)
-            return describe(self._file, whole, item, name, by_path=True)
+            return describe_dataset(self._file, whole, item, name, by_path=True)
 
 
 def _datasets(handle: Any) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from npystream._typing import Bytes, Ints, Shape
 from npystream.errors import FormatError
-from npystream.io.formats._chunked import ABSENT, Chunks, Failure
+from npystream.io.formats._chunked import ABSENT, Chunks, Failure, grid_of
 from npystream.io.formats._codecs import Codec
 from npystream.io.formats._format import ListedFile, dense_strides
 from npystream.io.formats._hdf5_file import (
@@ -55,9 +55,6 @@ _CODECS = {
 }
 _BITSHUFFLES = {0: "bitshuffle", 2: "bitshuffle_lz4", 3: "bitshuffle_zstd"}
 _BLOSC_SNAPPY = 3
-
-Filter = tuple[int, tuple[int, ...]]
-"""A number and its parameters."""
 
 
 def filter_name(number: int) -> str:
@@ -141,7 +138,7 @@ class Finder:
         table, within = self._table_of(file), None
         if self.parts != self.chunks:
             coords, within = np.divmod(coords, np.array(self.chunks) // self.parts)
-        numbers = coords @ np.array(dense_strides(self._grid, 1), np.int64)
+        numbers = coords @ np.array(dense_strides(grid_of(self.shape, self.chunks), 1), np.int64)
         if table.numbers is None:
             entries = table.entries.take(numbers, 0)
         else:
@@ -189,10 +186,6 @@ class Finder:
     def _key(self, file: ListedFile) -> Hashable:
         return file.location or file.path, file.version, self.member, self.shape, self.chunks
 
-    @property
-    def _grid(self) -> Shape:
-        return tuple(-(-size // part) for size, part in zip(self.shape, self.chunks, strict=True))
-
     def _table_of(self, file: ListedFile) -> _Table:
         if (table := self.tables.get((file.path, file.version))) is not None:
             return table
@@ -212,7 +205,7 @@ class Finder:
         return table
 
     def _table(self, dataset: Any) -> _Table:
-        axes, words = self.axes, array.array("Q")
+        axes, grid, words = self.axes, grid_of(self.shape, self.chunks), array.array("Q")
 
         def add(entry: Any) -> None:
             words.extend(entry[0] + entry[1:])
@@ -222,16 +215,16 @@ class Finder:
         coords, rest = np.divmod(rows[:, :axes], self.chunks[:axes])
         if rest.any() or (coords < 0).any():
             raise ValueError("its index has a chunk that lies off the grid")
-        inside = (coords < self._grid[:axes]).all(axis=1)
+        inside = (coords < grid[:axes]).all(axis=1)
         coords, entries = coords[inside], rows[inside, axes:]
-        numbers = coords @ np.array(dense_strides(self._grid[:axes], 1), np.int64)
+        numbers = coords @ np.array(dense_strides(grid[:axes], 1), np.int64)
         order = numbers.argsort(kind="stable")
         if not np.diff(numbers[order]).all():
             raise ValueError("its index has a chunk twice")
         is_plain = entries[:, 2] == math.prod(self.chunks) * self.dtype.itemsize
         if (entries[:, 1:] < 0).any() or not (self.filters or is_plain.all()):
             raise ValueError("its index has a chunk whose address or size cannot be right")
-        if len(numbers) == math.prod(self._grid):
+        if len(numbers) == math.prod(grid):
             return _Table(None, entries[order])
         # The last row ends every search.
         return _Table(np.append(numbers[order], 2**63 - 1), np.vstack((entries[order], [0, 0, 0])))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from npystream._typing import Shape
-from npystream.errors import FormatError, LimitError, UnsupportedDTypeError
-from npystream.io.formats._chunked import Chunked, bands_of
+from npystream.errors import FormatError, LimitError
+from npystream.io.formats._chunked import Chunked, grid_of, range_chunks
 from npystream.io.formats._codec_libraries import missing_library
 from npystream.io.formats._codecs import Chain
 from npystream.io.formats._format import (
@@ -17,17 +17,21 @@ from npystream.io.formats._format import (
     check_dimensions,
     dense_strides,
     truncated,
+    unsupported_member,
 )
 from npystream.io.formats._hdf5_chunks import Finder, codec_of, filter_name, load_filters
 from npystream.io.formats._hdf5_file import ask, library
 
+_FIXED = "a NumPy type of fixed size"
 _FEW_CHUNKS = 256
 """Up to this, listing the chunks costs less than opening the file again."""
 _LEAST_ROW = 1 << 10
 """From this size on, a row of a plain chunk is worth a read of its own."""
 
 
-def describe(file: ListedFile, handle: Any, item: Any, name: str, *, by_path: bool) -> StoredArray:
+def describe_dataset(
+    file: ListedFile, handle: Any, item: Any, name: str, *, by_path: bool
+) -> StoredArray:
     """Describe a dataset of an open file, which h5py has to open ``by_path`` if that is set."""
     h5py, plist = library(), item.get_create_plist()
     dtype, shape, inner = _type_and_shape(item)
@@ -42,7 +46,7 @@ def describe(file: ListedFile, handle: Any, item: Any, name: str, *, by_path: bo
             raise truncated("HDF5 file", f"{offset + nbytes} bytes", file.size)
         return StoredArray("HDF5", dtype, shape, Strided(offset, strides))
     stated = plist.get_chunk() + inner if layout == h5py.h5d.CHUNKED else None
-    chunks = stated or bands_of(shape[:axes], math.prod(inner) * dtype.itemsize) + inner
+    chunks = stated or range_chunks(shape[:axes], math.prod(inner) * dtype.itemsize) + inner
     filters = [plist.get_filter(k) for k in range(plist.get_nfilters())] if stated else []
     numbers = tuple(number for number, *_ in filters)
     codecs = tuple(filter(None, (codec_of(number, values) for number, _, values, _ in filters)))
@@ -53,7 +57,7 @@ def describe(file: ListedFile, handle: Any, item: Any, name: str, *, by_path: bo
     by_rows = direct and not filters and math.prod(chunks[1:]) * dtype.itemsize >= _LEAST_ROW
     parts = (1, *chunks[1:]) if by_rows else chunks
     finder = Finder(name, dtype, shape, chunks, axes, parts, numbers, direct, by_path)
-    if direct and math.prod(-(-n // c) for n, c in zip(shape, chunks, strict=True)) <= _FEW_CHUNKS:
+    if direct and math.prod(grid_of(shape, chunks)) <= _FEW_CHUNKS:
         finder.note(file, item)
     size, within = math.prod(parts) * dtype.itemsize, dense_strides(parts, dtype.itemsize)
     chain, fill = Chain(codecs if direct else (), size, size), _fill(item) if direct else b""
@@ -67,9 +71,9 @@ def _type_and_shape(item: Any) -> tuple[np.dtype[Any], Shape, Shape]:
     try:
         dtype, shape, inner = item.dtype, item.shape, ()
     except TypeError as error:
-        raise _unsupported(f"one that NumPy lacks ({str(error)[:200]})") from None
+        raise unsupported_member(f"one that NumPy lacks ({str(error)[:200]})", _FIXED) from None
     if dtype.hasobject:
-        raise _unsupported("of variable length, or a reference")
+        raise unsupported_member("of variable length, or a reference", _FIXED)
     if shape is None:
         raise FormatError("it has an empty dataspace, and so no array; read another member")
     while dtype.subdtype is not None:
@@ -78,15 +82,6 @@ def _type_and_shape(item: Any) -> tuple[np.dtype[Any], Shape, Shape]:
     if math.prod(filter(None, shape + inner)) * dtype.itemsize >> 62:
         raise LimitError("it has 2**62 bytes or more, past the fixed limit; copy the file again")
     return _without_metadata(dtype), shape, inner
-
-
-def _unsupported(found: str) -> UnsupportedDTypeError:
-    return UnsupportedDTypeError(
-        f"the input type is {found}, expected a NumPy type of fixed size; leave it out by naming "
-        "the others with member= or members=, or save it again with such a type",
-        found=found,
-        expected="a NumPy type of fixed size",
-    )
 
 
 def _without_metadata(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -12,7 +12,7 @@ from npystream._typing import Bytes, Ints, Shape
 from npystream.dtypes._byte_order import native
 from npystream.dtypes._names import describe
 from npystream.errors import FormatError, MismatchError
-from npystream.io.formats._chunked import Chunked, Chunks, Joined, bands_of
+from npystream.io.formats._chunked import Chunked, Chunks, Joined, range_chunks
 from npystream.io.formats._codecs import Chain
 from npystream.io.formats._format import (
     MEMBER_STRIDE,
@@ -64,7 +64,7 @@ def stack(contents: Contents, file: File, members: Sequence[str]) -> StoredArray
 def _as_chunked(member: str, array: StoredArray, dtype: np.dtype[Any]) -> StoredArray:
     """Describe a member as chunks of the stack's type."""
     if isinstance(storage := array.storage, Strided):
-        shape = bands_of(array.shape, dtype.itemsize)
+        shape = range_chunks(array.shape, dtype.itemsize)
         size, inner = math.prod(shape) * dtype.itemsize, dense_strides(shape, dtype.itemsize)
         steps = tuple(map(operator.mul, shape, storage.strides))
         finder = _Ranges(storage.offset, steps, size, storage.offset + array.nbytes)

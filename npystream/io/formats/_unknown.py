@@ -14,6 +14,7 @@ from npystream._typing import Shape
 from npystream.errors import FormatError
 
 MAGIC = b"\x93NUMPY"
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 HEAD = 256
 """No more than this many leading bytes are looked at."""
 UNFINISHED = "wait for its writer to finish, or write or copy it again"
@@ -24,7 +25,7 @@ _TORCH = (
     "a file of torch.save",
     "read it with torch.load, and save each tensor's .numpy() with np.save, or all with np.savez",
 )
-_HDF5 = (b"\x89HDF\r\n\x1a\n", b"MATLAB 7.3")
+_HDF5 = (HDF5_MAGIC, b"MATLAB 7.3")
 _RAW = "it holds raw values, as tofile and np.memmap write them"
 _LEAST_SURE = 4
 """Fewer bytes than this are often matched by bare values."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from npystream.dtypes._resolve import resolve_stored
 from npystream.errors import FormatError, InvalidDTypeError, UnsupportedDTypeError
+from npystream.io.formats._format import unsupported_member
 from npystream.io.formats._npy_descr import to_dtype
 
 _NUMBER = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
@@ -80,7 +81,7 @@ def _descr_in_3(entry: object, order: str) -> object:
         case {"fields": list(fields)} if name == "struct":
             return [(field["name"], _descr_in_3(field["data_type"], order)) for field in fields]
         case _ if name not in (*_SIZED, *_TIMES, "structured", "struct"):
-            raise _unsupported(reprlib.repr(name), "a type that NumPy has")
+            raise unsupported_member(reprlib.repr(name), "a type that NumPy has")
     raise unexpected(entry, "the type's configuration")
 
 
@@ -97,7 +98,7 @@ def _built(descr: object, entry: object) -> np.dtype[Any]:
     except FormatError:
         raise unexpected(entry, "a type") from None
     if dtype.hasobject:
-        raise _unsupported("of variable length, or an object", "a type of fixed size")
+        raise unsupported_member("of variable length, or an object", "a type of fixed size")
     if not dtype.itemsize:
         raise unexpected(entry, "a type that has a size")
     return dtype
@@ -108,15 +109,6 @@ def _narrow_float(name: str) -> np.dtype[Any]:
         return resolve_stored(name)
     except InvalidDTypeError as error:
         raise UnsupportedDTypeError(error.args[0], found=name, expected=error.expected) from None
-
-
-def _unsupported(found: str, expected: str) -> UnsupportedDTypeError:
-    return UnsupportedDTypeError(
-        f"the input type is {found}, expected {expected}; leave it out by naming the others with "
-        "member= or members=, or save it again with such a type",
-        found=found,
-        expected=expected,
-    )
 
 
 def fill_of(entry: object, dtype: np.dtype[Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""The C read loop, copies and checksums. ``module.c`` checks the arguments; start there.
+"""The C loops that read, convert, decode and shuffle. Start with ``module.c``, which is the glue.
 
 ``BUILT`` says whether ``extension`` exists. Without it, its callers do the same work in Python.
 """

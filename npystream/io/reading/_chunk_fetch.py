@@ -11,10 +11,10 @@ import numpy as np
 from npystream._kept_errors import extended
 from npystream._typing import Bytes, Ints
 from npystream.errors import Error, FormatError
-from npystream.io.formats._chunked import ABSENT, Chunks, FileFinder, FolderFinder, about
+from npystream.io.formats._chunked import ABSENT, Chunks, FileFinder, FolderFinder, about, grid_of
 from npystream.io.formats._codecs import Chain
 from npystream.io.formats._format import StoredArray, dense_strides
-from npystream.io.reading._chunk_grid import chunks_of, grid_of
+from npystream.io.reading._chunk_grid import chunks_of
 from npystream.io.storage._folders import StoredFolder
 from npystream.io.storage._store import Store, StoredFile, changed
 from npystream.io.storage._table import table_rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npystream._typing import Ints, Shape
-from npystream.io.formats._chunked import Chunked, Joined
+from npystream.io.formats._chunked import Chunked, Joined, grid_of
 from npystream.io.formats._format import StoredArray, dense_strides
 from npystream.io.reading._runs import Sections
 from npystream.io.reading._sample_read import SampleRead
@@ -63,11 +63,6 @@ class Copies(NamedTuple):
             return self.table[firsts[0] : lasts[-1]], lasts - firsts[0]
         counts = lasts - firsts
         return self.table.take(firsts.repeat(counts) + _counting(counts), 0), counts.cumsum()
-
-
-def grid_of(shape: Shape, chunk: Shape) -> Shape:
-    """Return the number of chunks on each axis."""
-    return tuple(-(-size // part) for size, part in zip(shape, chunk, strict=True))
 
 
 def members_of(stored: StoredArray) -> tuple[StoredArray, ...]:

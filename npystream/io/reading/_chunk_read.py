@@ -164,7 +164,7 @@ class _Copying:
         decoded, errors, lengths = fetched.decoded, fetched.errors, fetched.lengths
         pending = lengths != ABSENT
         if len(absent := np.flatnonzero(~pending)):
-            decoded |= dict.fromkeys(absent.tolist(), self._fill())
+            decoded |= dict.fromkeys(absent.tolist(), self._absent_chunk())
         pending[[*decoded, *errors]] = False
         left = np.flatnonzero(pending)
         chain = native.BUILT and storage.recast is None and native_chain(storage.chain.codecs)
@@ -190,7 +190,7 @@ class _Copying:
         self._copy(own)
         return results | own
 
-    def _fill(self) -> Bytes:
+    def _absent_chunk(self) -> Bytes:
         chunk, item = np.zeros(self._storage.chain.nbytes, np.uint8), self._storage.fill
         if item:
             chunk.reshape(-1, self._member.dtype.itemsize)[:, : len(item)] = list(item)

@@ -46,7 +46,7 @@ class Probe:
 
 
 class Headers:
-    """Reads headers through one store. ``given`` is the option ``format``, checked."""
+    """Reads headers through one store. Its methods' ``given`` is the option ``format``, checked."""
 
     def __init__(
         self,

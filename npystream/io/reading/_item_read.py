@@ -33,6 +33,7 @@ from npystream.io.storage._bytes import MemoryStore
 from npystream.io.storage._store import NeedsHost
 from npystream.io.storage._stores import Opened, open_paths
 from npystream.io.storage._ways import Ways
+from npystream.memory._outgoing import bytes_of
 from npystream.memory._pool import Lease
 from npystream.memory._staging import StagingTransport
 from npystream.memory._tensor import Tensor, lend_tensor
@@ -199,10 +200,7 @@ class LoadGuess:
 
 def as_stored(array: NDArray[Any]) -> tuple[Opened, StoredArray]:
     """Return an array's bytes as a file, which copies them only if they are not in C order."""
-    chunks = []
-    if array.nbytes:
-        items = np.ascontiguousarray(array.view((np.void, array.itemsize)))
-        chunks.append(items.reshape(-1).view(np.uint8).data)
+    segments = [bytes_of(array).data] if array.nbytes else []
     storage = Strided(0, dense_strides(array.shape, array.itemsize))
     stored = StoredArray("array", array.dtype, array.shape, storage)
-    return Opened.of(MemoryStore(chunks, None)), stored
+    return Opened.of(MemoryStore(segments, None)), stored

@@ -12,7 +12,7 @@ import numpy as np
 from npystream._typing import Bytes, Ints, Shape
 from npystream.dtypes._byte_order import native, needs_swap
 from npystream.dtypes._cast import convert
-from npystream.dtypes._enums import DType
+from npystream.dtypes._enums import DType, storage_of
 from npystream.errors import MismatchError
 from npystream.io.formats._format import dense_strides
 from npystream.io.reading._native_plan import Conversion, Geometry
@@ -67,7 +67,7 @@ class SampleRead:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """How the finished sample is stored."""
-        return self.target if isinstance(self.target, np.dtype) else self.target.storage
+        return storage_of(self.target)
 
     @cached_property
     def nbytes(self) -> int:

@@ -118,14 +118,7 @@ class SampleOptions:
         if member is field is region is view is dtype is format is None:
             return AS_STORED
         viewed = None if view is None else resolve(view, option="view")
-        if viewed is not None and not isinstance(viewed, np.dtype):
-            raise InvalidDTypeError(
-                f"the output type {describe(viewed)} makes no sense for view, which only relabels "
-                "bytes; pass an enum as dtype, which also checks the values",
-                role="output",
-                found=describe(viewed),
-                expected="a fixed-size NumPy type",
-            )
+        assert not isinstance(viewed, EnumDType)  # `resolve` refuses one as a view
         names = _member(member), _name("field", field)
         selection = Selection(*names, viewed, None if dtype is None else resolve(dtype))
         is_ready = region is None or callable(region) or isinstance(region, BoxRegion)

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from npystream.io.formats._chunked import grid_of
 from npystream.io.formats._format import StoredArray
-from npystream.io.reading._chunk_grid import chunks_of, grid_of, members_of
+from npystream.io.reading._chunk_grid import chunks_of, members_of
 from npystream.io.reading._decoded_chunks import ENTRY_BYTES
 from npystream.io.reading._sample_read import SampleRead
 

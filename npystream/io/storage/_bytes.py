@@ -58,13 +58,13 @@ class OneFileStore(Store):
 
 
 class MemoryStore(OneFileStore):
-    """Bytes in any number of parts, which are joined only if they are few."""
+    """Bytes in any number of segments, which are joined only if they are few."""
 
-    def __init__(self, chunks: Sequence[memoryview], name: str | None) -> None:
-        self._name, self._chunks = name, chunks
-        self._ends = list(itertools.accumulate(map(len, chunks)))
-        self.size = self._ends[-1] if chunks else 0
-        joins = len(chunks) == 1 or self.size <= _QUICK_COPY
+    def __init__(self, segments: Sequence[memoryview], name: str | None) -> None:
+        self._name, self._segments = name, segments
+        self._ends = list(itertools.accumulate(map(len, segments)))
+        self.size = self._ends[-1] if segments else 0
+        joins = len(segments) == 1 or self.size <= _QUICK_COPY
         self.runs_plans = native.BUILT and self.size > 0 and joins
 
     def read_from(self, location: bytes | None, ways: Ways) -> "MemoryStore":
@@ -76,8 +76,8 @@ class MemoryStore(OneFileStore):
         return b"".join(self._parts(offset, length))
 
     def run_plan(self, *parts: object) -> Ints:
-        chunks = self._chunks
-        return _table.run_plan(chunks[0] if len(chunks) == 1 else b"".join(chunks), *parts)[0]
+        segments = self._segments
+        return _table.run_plan(segments[0] if len(segments) == 1 else b"".join(segments), *parts)[0]
 
     def read(
         self, files: Ints, rows: Ints, buffers: Sequence[Buffer], *, stat: bool = False
@@ -91,16 +91,16 @@ class MemoryStore(OneFileStore):
         return Outcome(0, 0, lengths, STAMP)
 
     def _gather(self, starts: Ints, length: int, out: Bytes, places: Ints) -> None:
-        """Copy ascending ranges, chunk by chunk: joining those would double the item's memory."""
+        """Copy ascending ranges, a segment at a time: joining those would double the memory."""
         run, first = np.dtype((np.void, min(length, _LONG_RUN))), 0
         while first < len(starts):
             number = bisect.bisect_right(self._ends, int(starts[first]))
-            chunk, end = self._chunks[number], self._ends[number]
+            segment, end = self._segments[number], self._ends[number]
             last = min(int(starts.searchsorted(end - length, "right")), first + _STEP // length)
             if last > first + 1 and length < _LONG_RUN:
-                runs = np.ndarray(len(chunk) - length + 1, run, chunk, 0, (1,))
+                runs = np.ndarray(len(segment) - length + 1, run, segment, 0, (1,))
                 slots = np.ndarray(len(out) - length + 1, run, out, 0, (1,))
-                slots[places[first:last]] = runs[starts[first:last] - (end - len(chunk))]
+                slots[places[first:last]] = runs[starts[first:last] - (end - len(segment))]
                 first = last
                 continue
             at = int(places[first])
@@ -113,13 +113,13 @@ class MemoryStore(OneFileStore):
             first += 1
 
     def _parts(self, offset: int, length: int) -> list[memoryview]:
-        if len(self._chunks) == 1:
-            return [self._chunks[0][offset : offset + length]]
+        if len(self._segments) == 1:
+            return [self._segments[0][offset : offset + length]]
         parts, number = [], bisect.bisect_right(self._ends, offset)
         while length:
-            chunk = self._chunks[number]
-            start = offset - self._ends[number] + len(chunk)
-            parts.append(chunk[start : start + length])
+            segment = self._segments[number]
+            start = offset - self._ends[number] + len(segment)
+            parts.append(segment[start : start + length])
             offset, length, number = offset + len(parts[-1]), length - len(parts[-1]), number + 1
         return parts
 
@@ -129,17 +129,17 @@ class SpillStore(OneFileStore):
 
     _descriptor = -1
 
-    def append(self, chunks: Sequence[memoryview]) -> None:
+    def append(self, segments: Sequence[memoryview]) -> None:
         try:
             if self._descriptor < 0:
                 with tempfile.TemporaryFile() as file:
                     self._descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self._descriptor).atexit = False
             with open(self._descriptor, "ab", closefd=False) as file:
-                file.writelines(chunks)
+                file.writelines(segments)
         except OSError as error:
             raise self.failure(0, -(error.errno or 0)) from None
-        self.size += sum(map(len, chunks))
+        self.size += sum(map(len, segments))
 
     def read(
         self, files: Ints, rows: Ints, buffers: Sequence[Buffer], *, stat: bool = False

@@ -15,7 +15,7 @@ from npystream.io.storage._walk import MARKS
 _FIRST_READ = 16 << 10
 _ROUND_BYTES = 16 << 20
 
-Part = tuple[bytes, Ints] | Error | OSError | None
+_Part = tuple[bytes, Ints] | Error | OSError | None
 
 
 def open_folder(store: Store, number: int, got: int, head: bytes = b"") -> "StoredFolder | None":
@@ -49,7 +49,7 @@ class StoredFolder(StoredFile):
     def subfolders(self, prefix: str) -> list[str] | None:
         return self._store.listing.subfolders(self.number, prefix)
 
-    def read_parts(self, names: Sequence[str], offset: int, length: int) -> list[Part]:
+    def read_parts(self, names: Sequence[str], offset: int, length: int) -> list[_Part]:
         """See ``Folder`` among the formats."""
         store, count = self.below("\0".join([*names, ""])), len(names)
         nothing, files = np.zeros(count, np.int64), np.arange(count)
@@ -72,7 +72,7 @@ class StoredFolder(StoredFile):
         return parts
 
 
-def _read(store: Store, files: Ints, offsets: Ints, lengths: Ints) -> list[Part]:
+def _read(store: Store, files: Ints, offsets: Ints, lengths: Ints) -> list[_Part]:
     places, buffer = lengths.cumsum() - lengths, np.empty(lengths.sum(), np.uint8)
     rows = table_rows(np.arange(len(files)), offsets, lengths, 0, places)
     outcome = store.read(np.ascontiguousarray(files), rows, [buffer], stat=True)

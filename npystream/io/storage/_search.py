@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from npystream.io.storage._findings import Finding, summed_up
 from npystream.io.storage._walk import Step as Step
-from npystream.io.storage._walk import Walk, exists, is_folder, is_store
+from npystream.io.storage._walk import Walk, exists, is_folder, is_zarr
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
@@ -77,7 +77,7 @@ def find(
     """
     full, walk = absolute(path, cwd), Walk(cwd)
     if is_folder(full):
-        if pattern is None and is_store(full) and not _holds(full, default_pattern):
+        if pattern is None and is_zarr(full) and not _holds(full, default_pattern):
             return [path], ()
         return _in_directory(walk, path, pattern or default_pattern, cwd), walk.findings()
     is_file = exists(full)
@@ -103,7 +103,7 @@ def _holds(folder: str, pattern: str) -> bool:
             if matches(entry.name):
                 return True
             with suppress(OSError):
-                if entry.is_dir() and not is_store(entry.path):
+                if entry.is_dir() and not is_zarr(entry.path):
                     for _ in Walk(folder).matches(f"{entry.name}/", steps):
                         return True
     return False

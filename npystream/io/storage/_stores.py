@@ -114,6 +114,7 @@ def open_listed(listing: Listing, number: int) -> Opened:
 
 
 def open_paths(paths: list[str], ways: Ways) -> Store:
+    """Return a store over local paths. No file is touched."""
     return Listing.of(paths, "" if all(map(os.path.isabs, paths)) else os.getcwd()).store(ways)
 
 

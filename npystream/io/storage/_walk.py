@@ -68,7 +68,7 @@ class Walk:
                     index += 1
             step, last = steps[index], index == len(steps) - 1
             if isinstance(step, str):
-                if is_folder(full + step) and not (last and step and is_store(full + step)):
+                if is_folder(full + step) and not (last and step and is_zarr(full + step)):
                     if not last:
                         below = f"{folder}{step}/" if step else folder
                         pending.append((below, index + 1, ancestors))
@@ -87,7 +87,7 @@ class Walk:
                 pending += [(f"{folder}{n}/", index + 1, ancestors) for n in filter(step, folders)]
                 self._note_links(folder, list(filter(step, broken)), "")
                 continue
-            stores = [name for name in filter(step, folders) if is_store(full + name)]
+            stores = [name for name in filter(step, folders) if is_zarr(full + name)]
             self._matched.update(f"{folder}{name}/" for name in stores)
             yield from (folder + name for name in stores)
             if found := [folder + name for name in filter(step, files)]:
@@ -170,12 +170,12 @@ class Walk:
                 yield Finding(folder.rstrip("/"), cause, remedy, other.rstrip("/"))
 
 
-def is_store(path: str) -> bool:
+def is_zarr(path: str) -> bool:
     """Say whether a folder is a Zarr store."""
     return any(os.access(f"{path}/{mark}", os.F_OK, follow_symlinks=False) for mark in MARKS)
 
 
-def named_as_store(url: str) -> bool:
+def named_as_zarr(url: str) -> bool:
     """Say whether an address suggests a Zarr store, or an array in one."""
     return ".zarr" in url.lower()
 

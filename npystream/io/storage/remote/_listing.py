@@ -15,7 +15,7 @@ from npystream._typing import Ints
 from npystream.io.storage._descriptors import KeptFiles
 from npystream.io.storage._findings import Finding
 from npystream.io.storage._listing import Listing, Name, joined
-from npystream.io.storage._walk import named_as_store
+from npystream.io.storage._walk import named_as_zarr
 from npystream.io.storage._ways import Ways
 from npystream.io.storage.remote._client import Site
 from npystream.io.storage.remote._fetch import download
@@ -106,7 +106,7 @@ def search_for(remote: Remote, pattern: str | None, default_pattern: str) -> Cal
     """Check a request for a prefix, an object or a glob, which only the store can tell apart."""
     if not remote._site.web:
         return partial(_search, remote, pattern, default_pattern)
-    is_folder = remote._url.endswith("/") and not named_as_store(remote._url)
+    is_folder = remote._url.endswith("/") and not named_as_zarr(remote._url)
     if pattern is not None or is_folder or "*" in remote._path:
         raise ValueError(
             f"{remote._url}: a web server cannot be searched; give a sequence with a Remote for "

@@ -8,7 +8,7 @@ from typing import Any
 
 from npystream.io.storage._findings import Finding, meant_by, near_miss
 from npystream.io.storage._search import WILDCARD, Step, matcher, pattern_steps, suffix_advice
-from npystream.io.storage._walk import MARKS, named_as_store
+from npystream.io.storage._walk import MARKS, named_as_zarr
 from npystream.io.storage.remote._bridge import wait_for
 from npystream.io.storage.remote._client import Site
 from npystream.io.storage.remote._faults import BAD_KEY, DENIED, NO_OBJECT, Fault
@@ -28,7 +28,7 @@ class Found:
     first: list[str] = field(default_factory=list)
     """The first of all the keys under the prefix."""
     findings: list[Finding] = field(default_factory=list)
-    is_store: bool = False
+    is_zarr: bool = False
     """Whether the prefix itself has Zarr's metadata."""
 
 
@@ -45,12 +45,12 @@ def find(remote: Remote, pattern: str | None, default_pattern: str) -> Found:
         raise BAD_KEY.error(url)
     prefix = path.removesuffix("/")
     # A store may have millions of keys, so one that looks like it is not listed.
-    if pattern is None and named_as_store(path) and not WILDCARD.search(path):
+    if pattern is None and named_as_zarr(path) and not WILDCARD.search(path):
         marks = [ObjectRanges(site, f"{site.origin}/{prefix}/{mark}", [(0, 1)]) for mark in MARKS]
         if not all(isinstance(reply, Fault) for reply in fetch(marks)):
             return Found([prefix])
     found = _scan(site, prefix, pattern_steps(pattern or default_pattern))
-    if isinstance(found, Found) and found.is_store and pattern is None and not found.keys:
+    if isinstance(found, Found) and found.is_zarr and pattern is None and not found.keys:
         return Found([prefix])
     if isinstance(found, Found) and found.keys:
         return found

@@ -17,7 +17,7 @@ from npystream._typing import Ints
 from npystream.errors import FormatError
 from npystream.io.storage._store import Store, changed
 from npystream.io.storage._table import Buffer, Outcome
-from npystream.io.storage._walk import NAMED_AS_A_FILE, named_as_store
+from npystream.io.storage._walk import NAMED_AS_A_FILE, named_as_zarr
 from npystream.io.storage._ways import Ways
 from npystream.io.storage.remote._client import Site
 from npystream.io.storage.remote._faults import NO_OBJECT, Fault
@@ -150,8 +150,8 @@ class RemoteStore(Store):
         """A web server may answer for a folder with a page, a redirection or a refusal."""
         fault, url = self._faults.get(file), self.listing.path(file)
         if fault is None and not head.startswith(b"<"):
-            return not head and named_as_store(url)
-        if named_as_store(url):
+            return not head and named_as_zarr(url)
+        if named_as_zarr(url):
             return fault is None or not fault.transient
         return fault in (None, NO_OBJECT) and not NAMED_AS_A_FILE.search(url)
 
