@@ -19,6 +19,13 @@ from npystream.memory._tensor import Tensor
 Ragged = Literal["error", "keep", "pad"]
 
 
+def checked_shape(shape: object) -> tuple[int | None, ...]:
+    """Check the option ``shape``, in which ``None`` is any length."""
+    if not isinstance(shape, tuple | list):
+        raise TypeError(f"shape must be a tuple of lengths, not {shape!r}")
+    return tuple(n if n is None else whole_number("shape", n, minimum=0) for n in shape)
+
+
 class Unlike(MismatchError):
     """A sample differs from the first. Its column rewords this, as a plain ``MismatchError``."""
 
@@ -45,15 +52,12 @@ class Shaping:
     fill: object = 0
 
     @classmethod
-    def checked(cls, *, ragged: object, shape: Any, fill: object) -> "Shaping":
+    def checked(cls, *, ragged: object, shape: object, fill: object) -> "Shaping":
         """Check the options as a caller gave them."""
-        if shape is not None:
-            if not isinstance(shape, tuple | list):
-                raise TypeError(f"shape must be a tuple of lengths, not {shape!r}")
-            shape = tuple(n if n is None else whole_number("shape", n, minimum=0) for n in shape)
+        lengths = None if shape is None else checked_shape(shape)
         if fill is None or np.ndim(fill):  # type: ignore[arg-type]
             raise TypeError(f"fill must be one value, not {fill!r}")
-        return cls(ragged=one_of("ragged", ragged, get_args(Ragged)), shape=shape, fill=fill)
+        return cls(ragged=one_of("ragged", ragged, get_args(Ragged)), shape=lengths, fill=fill)
 
     def check(self, shape: Shape) -> None:
         """Raise, without a path, if a sample does not go with the option ``shape``."""

@@ -1,5 +1,6 @@
 """A source that callers push items into."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,9 +15,17 @@ from npystream.engine.reader._feed_queue import FeedQueue, Place
 from npystream.engine.reader._feed_schema import FeedSchema
 from npystream.engine.scheduling._core import Core
 from npystream.engine.scheduling._engine import default_engine
-from npystream.engine.scheduling._items import Content, Item, check_upload, content_of, open_one
+from npystream.engine.scheduling._items import (
+    Content,
+    Item,
+    ShapeCheck,
+    check_upload,
+    content_of,
+    open_one,
+)
 from npystream.engine.scheduling._load_lane import LoadRequest, run_loads
 from npystream.engine.scheduling._upload import Upload
+from npystream.errors import LimitError
 from npystream.io.formats._registry import FormatArgument
 from npystream.io.reading._item_read import ItemRead
 from npystream.io.reading._selection import SampleOptions, Selection
@@ -61,7 +70,8 @@ class Feed(Stream):
         schema = FeedSchema.checked(shape=shape, dtype=dtype, ragged=ragged, fill=fill)
         self._queue = FeedQueue(schema, byte_size("capacity", capacity), float(max_wait))
         selection = Selection(dtype=schema.target, settled=True)
-        self._options = SampleOptions(selection, check_shape=schema.check)
+        check = ShapeCheck(schema.shape, pads=schema.ragged == "pad", lead="but the feed takes")
+        self._options = SampleOptions(selection, check_shape=check)
 
     async def put(
         self,
@@ -94,6 +104,7 @@ class Feed(Stream):
                 else:
                     place.expire()
                 content = await stack.enter_context(Upload(core, item, options)).receive()
+                place.go_first()
             opening = _Opening(core, queue, place, content, options)
             stack.callback(opening.forget)
             del content  # so that a temporary file is not closed here
@@ -152,7 +163,14 @@ class _Opening:
         self.shape = item.read.padded_shape
         if not schema.varies:
             return item
-        if (padded := schema.nbytes(schema.padded(self.shape))) > item.nbytes:
-            check_upload("the item is padded to", padded, self._core, item.opened.file.path)
+        box, path = schema.padded(self.shape), item.opened.file.path
+        if (padded := schema.nbytes(box)) > item.nbytes:
+            check_upload("the item is padded to", padded, self._core, path)
+        elif not padded and schema.nbytes(tuple(filter(None, box))) > sys.maxsize:
+            raise LimitError(
+                f"the item is empty, but NumPy cannot hold its shape {box} in the feed's type; "
+                "send an array with shorter axes",
+                path=path,
+            )
         self.size = self._queue.size_for(item.nbytes)
         return item if self._place.take_nowait(self.size) else None

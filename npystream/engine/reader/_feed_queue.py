@@ -4,8 +4,9 @@ An item keeps its place until its batch has been taken. The lock is taken inside
 never around it.
 
 A place has a size: 1 if all items have one shape, and otherwise the item's bytes, but at most the
-whole feed's, so that any item fits in an empty feed. Nobody overtakes an item that waits, so small
-ones cannot starve a large one. Nobody waits while holding a place.
+whole feed's, so that any item fits in an empty feed. Places are given in order of arrival, so no
+kind or size of item is starved. Only a stream that has had its turn to begin, and has since been
+received, goes first. Nobody waits while holding a place.
 """
 
 import threading
@@ -53,7 +54,7 @@ class FeedQueue:
         self._entries: deque[Entry] = deque()
         self._free, self._count = self.room, 0
         self._waiting: tuple[OrderedDict[Promise[None], int], ...] = OrderedDict(), OrderedDict()
-        """Items that are all there, which go first; and streams that have not begun. With sizes."""
+        """Streams that have been received, which go first; and all other items. With sizes."""
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -120,6 +121,11 @@ class Place:
         self._queue = queue
         self._held = 0
         self._expires = self._left = False
+        self._line = queue._waiting[1]
+
+    def go_first(self) -> None:
+        """Note that the item is a stream that has been received, and so holds memory."""
+        self._line = self._queue._waiting[0]
 
     def leave(self) -> None:
         """Give the place up for good, unless an item occupies it."""
@@ -131,7 +137,7 @@ class Place:
         """Hold a place of ``size`` instead of any other, if that means no waiting. Say if so."""
         queue = self._queue
         with queue._lock:
-            behind = not self._held and (queue._waiting[0] or queue._waiting[stream])
+            behind = not self._held and (queue._waiting[0] or self._line)
             if self._left or behind or size > queue._free + self._held:
                 return False
             spare, self._held, self._expires = self._held - size, size, stream
@@ -147,7 +153,7 @@ class Place:
             if self.take_nowait(size, stream=stream):
                 return False
             self._expires = stream
-            queue._waiting[stream][turn] = size
+            self._line[turn] = size
             self._drop()
         try:
             if queue.schema.varies and (consumer := queue.consumer):
@@ -158,7 +164,7 @@ class Place:
         finally:
             turn.keep(None)  # so that `closing` forgets it
             with queue._lock:  # a place may have come just as the caller left
-                self._held = size - queue._waiting[stream].pop(turn, 0)
+                self._held = size - self._line.pop(turn, 0)
                 if not self._held:
                     queue._give(0)  # those behind it may fit
         return True

@@ -10,7 +10,7 @@ from npystream.dtypes._cast import target_for
 from npystream.dtypes._enums import DType, storage_of
 from npystream.dtypes._names import describe
 from npystream.dtypes._resolve import resolve
-from npystream.errors import InvalidDTypeError, MismatchError
+from npystream.errors import InvalidDTypeError
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,3 @@ class FeedSchema:
     def padded(self, shape: Shape) -> Shape:
         """Return the shape that an item has in a batch of its own."""
         return tuple(map(max, shape, self.least))
-
-    def check(self, shape: Shape) -> None:
-        """Raise, without a path, if the feed does not take an item of ``shape``."""
-        if shape == self.shape:
-            return
-        pads = self.ragged == "pad"
-        if len(shape) == len(self.shape) and all(
-            wanted in (None, length) or (pads and length < (wanted or 0))
-            for length, wanted in zip(shape, self.shape, strict=True)
-        ):
-            return
-        raise MismatchError(
-            f"the item has the shape {shape}, but the feed takes {self.shape}; send an array "
-            + ("that has as many axes and fits in that shape" if pads else "of that shape")
-            + (", with any length for None" if None in self.shape else "")
-        )

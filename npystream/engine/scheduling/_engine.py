@@ -17,6 +17,7 @@ from npystream._options import byte_size, flag, one_of, whole_number
 from npystream.datasets._choices import checked_indices
 from npystream.datasets._doubts import report
 from npystream.datasets._given import Sources
+from npystream.datasets._schema import checked_shape
 from npystream.datasets._sources import NotAPath, SourceArgument
 from npystream.datasets._take import open_take
 from npystream.engine.scheduling._core import Core, Settings, core_of
@@ -151,7 +152,7 @@ class Engine:
             member=member, field=field, region=region, view=view, dtype=dtype, format=format
         )
         if shape is not None:
-            options = replace(options, check_shape=ShapeCheck.of(shape))
+            options = replace(options, check_shape=ShapeCheck(checked_shape(shape)))
         core = await self._started()
         if (content := content_of(item, core)) is not None:
             file = (content, options) if isinstance(content, str) else None

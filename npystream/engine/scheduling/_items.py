@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream._options import whole_number
 from npystream._typing import Shape
 from npystream.datasets._array import plain_array
 from npystream.engine.scheduling._core import Core
@@ -57,24 +56,28 @@ Content = str | Remote | Uploaded | NDArray[Any]
 
 @dataclass(frozen=True)
 class ShapeCheck:
-    """Refuses an item unless its shape is ``wanted``, where ``None`` is any length."""
+    """The option ``shape`` of a load or a feed, in which ``None`` is any length."""
 
     wanted: tuple[int | None, ...]
-
-    @classmethod
-    def of(cls, shape: object) -> "ShapeCheck":
-        """Check the option ``shape``."""
-        if not isinstance(shape, tuple | list):
-            raise TypeError(f"shape must be a tuple of lengths or None, not {shape!r}")
-        return cls(tuple(n if n is None else whole_number("shape", n, minimum=0) for n in shape))
+    pads: bool = False
+    """Whether shorter axes will do."""
+    lead: str = "expected"
+    """What the error says before ``wanted``."""
 
     def __call__(self, shape: Shape) -> None:
-        pairs = zip(shape, self.wanted, strict=False)
-        if len(shape) != len(self.wanted) or any(want not in (None, n) for n, want in pairs):
-            raise MismatchError(
-                f"the item has the shape {shape}, expected {self.wanted}; "
-                "send an array of that shape"
-            )
+        """Raise, without a path, if an item of ``shape`` will not do."""
+        if shape == self.wanted:
+            return
+        if len(shape) == len(self.wanted) and all(
+            wanted in (None, length) or (self.pads and length < (wanted or 0))
+            for length, wanted in zip(shape, self.wanted, strict=True)
+        ):
+            return
+        raise MismatchError(
+            f"the item has the shape {shape}, {self.lead} {self.wanted}; send an array "
+            + ("that has as many axes and fits in that shape" if self.pads else "of that shape")
+            + (", with any length for None" if None in self.wanted else "")
+        )
 
 
 def is_async_file(item: object) -> bool:

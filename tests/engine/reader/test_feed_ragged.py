@@ -36,8 +36,8 @@ async def drained(feed, reader):
 
 async def waiting(feed, length):
     """Start a put, and return its task once it waits for a place."""
-    before, task = len(feed._queue._waiting[0]), asyncio.create_task(put(feed, length))
-    while len(feed._queue._waiting[0]) == before:
+    before, task = len(feed._queue._waiting[1]), asyncio.create_task(put(feed, length))
+    while len(feed._queue._waiting[1]) == before:
         assert not task.done()
         await asyncio.sleep(0.001)
     return task
@@ -142,6 +142,29 @@ async def test_an_item_that_pads_past_max_upload_is_refused(engine):
     ns.Reader(feed, engine=engine)
     with pytest.raises(ns.LimitError, match=r"padded to .* max_upload"):
         await feed.put(header("u1", (2**40, 0)))
+
+
+@pytest.mark.parametrize(
+    ("ragged", "dtype", "last"), [("pad", "f8", None), ("keep", "f8", None), ("pad", "u1", 80)]
+)
+async def test_an_empty_item_that_no_batch_can_hold_fails_its_own_put(ragged, dtype, last):
+    feed = new_feed(shape=(None, None, last), dtype=dtype, ragged=ragged)
+    with pytest.raises(ns.LimitError, match="NumPy cannot hold"):
+        await feed.put(header("u1", (0, 2**62, 1)))
+
+
+@pytest.mark.parametrize("options", [{}, {"shape": (100,), "ragged": "error"}])
+async def test_later_arrays_do_not_starve_a_stream(engine, options, monkeypatch):
+    internals.set_stream_turn(monkeypatch, 3600)
+    feed = new_feed(100, **options)
+    reader = ns.Reader(feed, engine=engine)
+    await put(feed, 100)
+    tasks = [asyncio.create_task(feed.put(stream(npy(np.ones(100, "u1"))), "stream"))]
+    await asyncio.sleep(0)
+    tasks += [await waiting(feed, 100) for _ in range(3)]
+    batches = aiter(reader)
+    assert [(await anext(batches)).tags for _ in range(5)][:2] == [[100], ["stream"]]
+    await asyncio.gather(*tasks)
 
 
 async def test_capacity_counts_bytes_and_a_large_item_is_not_overtaken(engine):

@@ -256,7 +256,7 @@ async def test_a_bad_request_fails_alone(engine, tmp_path):
     bad = [(item, ns.FormatError) for cut in cuts for item in (cut, Stream(cut, 5000))]
     bad += [(tmp_path / "no", FileNotFoundError), (tmp_path, OSError), (broken(), ConnectionError)]
     bad += [(tmp_path / "pipe", (OSError, ns.FormatError)), (npz(a=GRID, b=GRID), ns.Error)]
-    bad += [(item, TypeError) for item in (3, io.BytesIO(), Stream("text", 2), np.array([None]))]
+    bad += [(item, TypeError) for item in (3, io.StringIO(), Stream("text", 2), np.array([None]))]
     loads = [engine.load(x) for k, (item, _) in enumerate(bad) for x in (item, npy(GRID + k))]
     results = await asyncio.gather(*loads, return_exceptions=True)
     for k, (_, error) in enumerate(bad):
@@ -285,3 +285,24 @@ def test_cancelling_at_any_await_leaks_nothing(run, engine, monkeypatch, streame
         check(await engine.load(data), array)
 
     run(main)
+
+
+async def test_a_bytesio_is_read_from_its_position_or_whole_if_at_its_end(engine):
+    file = io.BytesIO()
+    np.save(file, GRID)
+    check(await engine.load(file), GRID)
+    second = file.tell()
+    np.save(file, RECORDS)
+    file.seek(second)
+    check(await engine.load(file), RECORDS)
+    assert file.tell() == second
+
+
+async def test_shape_is_checked_for_every_kind_of_item_and_a_stream_at_its_header(engine, tmp_path):
+    np.save(path := tmp_path / "a.npy", GRID)
+    for _ in range(3):  # later loads are read on a guess
+        check(await engine.load(path, shape=(None, 50, 40)), GRID)
+    for item in (path, GRID, npy(GRID), npz(a=GRID), stream := Stream(npy(GRID), 200)):
+        with pytest.raises(ns.MismatchError, match=r"\(6, 50, 40\), expected \(None, 51, 40\)"):
+            await engine.load(item, shape=(None, 51, 40))
+    assert stream.sent == 200
