@@ -3,26 +3,31 @@
 import ast
 import asyncio
 import inspect
+import io
 import pkgutil
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pytest
 
 import npystream as ns
 import npystream.adapters
+from tests.support import zarr_stores
 from tests.support.builders import tensors
 from tests.support.paths import ROOT
 
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 # Their examples need a launcher, a server or a heavy partner, so only their calls are checked.
-NOT_RUN = {"docs/distributed.md", "docs/ray.md", "docs/remote.md"}
+NOT_RUN = {"docs/distributed.md", "docs/pytorch.md", "docs/remote.md"}
 ADAPTERS = Path(npystream.adapters.__file__).parent
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SIGNAL = np.arange(1024, dtype=np.complex64)
 PSI = np.linspace(0, 1 + 1j, 600, dtype=np.complex64).reshape(300, 2)
+KSPACE = SIGNAL[:12].reshape(4, 3)
+FIELDS = np.arange(48, dtype=np.float32).reshape(2, 6, 4)
 
 
 def text(page):
@@ -50,7 +55,7 @@ def compiled(example, page):
 def given(tmp_path, monkeypatch):
     """The files and the names that the examples take for granted."""
     monkeypatch.chdir(tmp_path)
-    folders = "scans fields volumes web code radio features frames weather speech"
+    folders = "scans fields volumes web code radio features frames weather speech knee"
     for folder in (*folders.split(), "animals/cat", "animals/dog"):
         Path(folder).mkdir(parents=True)
     rng = np.random.default_rng(0)
@@ -75,6 +80,12 @@ def given(tmp_path, monkeypatch):
     SIGNAL.tofile("radio/0.sigmf-data")
     Path("radio/0.sigmf-meta").write_text('{"global": {"core:datatype": "cf32_le"}}')
     Path("features/0.safetensors").write_bytes(tensors({"image": image, "label": np.arange(70)}))
+    for index, width in enumerate((2, 3)):
+        with h5py.File(f"knee/{index}.h5", "w") as file:
+            file.create_dataset("kspace", data=KSPACE[:, :width], compression="gzip")
+    for member, values in zip(("t2m", "u10"), FIELDS, strict=True):
+        zarr_stores.save(Path("era5/2020.zarr"), values, (1, 4), member=member)
+    zarr_stores.save(Path("frames.zarr"), PSI, (100, 2))
     np.save("signal.npy", SIGNAL)
     body = Path("signal.npy").read_bytes()
 
@@ -171,6 +182,24 @@ def test_the_recipes_resume_after_the_first_batch(recipes):
     with recipes.resumed as reader:
         steps = [recipes.first, *reader]
     assert sorted(index for step in steps for index in step["psi"].indices) == list(range(240))
+
+
+def test_the_hdf5_and_zarr_examples_read_their_files(given):
+    scope = SimpleNamespace(**run_page("docs/formats.md", given))
+    padded = np.concatenate([KSPACE * [1, 1, 0], KSPACE])
+    np.testing.assert_array_equal(epoch_of(scope.knees), padded)
+    np.testing.assert_array_equal(epoch_of(scope.weather), FIELDS.swapaxes(0, 1), strict=True)
+    np.testing.assert_array_equal(np.sort(epoch_of(scope.frames), axis=0), PSI, strict=True)
+
+
+def test_the_writing_examples_give_what_numpy_loads(given):
+    scope = run_page("docs/writing.md", given)
+    for name, values in {"copy": SIGNAL, "features": PSI, "ordered": PSI}.items():
+        np.testing.assert_array_equal(np.load(f"{name}.npy"), values, strict=True)
+    np.testing.assert_array_equal(scope["values"], SIGNAL, strict=True)
+    for archive in ("pair.npz", io.BytesIO(scope["body"])):
+        with np.load(archive) as members:
+            np.testing.assert_array_equal(members["label"], given["labels"], strict=True)
 
 
 def test_the_service_example_answers_a_request(given):
