@@ -6,7 +6,8 @@ from npystream.datasets.order._blocks import Blocks
 from npystream.dtypes._enums import EnumDType
 from npystream.engine.reader._feed import Feed
 from npystream.engine.reader._reader import Reader
-from npystream.engine.scheduling._engine import Engine, encode, load, load_all, save
+from npystream.engine.scheduling._defaults import encode, load, load_all, save
+from npystream.engine.scheduling._engine import Engine
 from npystream.engine.scheduling._writer import Writer
 from npystream.errors import (
     ClosedError,

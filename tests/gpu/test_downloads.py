@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from npystream.engine.scheduling._engine import default_engine
+from npystream.engine.scheduling._defaults import default_engine
 from tests.support.harness import until
 from tests.support.saving import WAYS, joined, lent, saved_by_numpy, state_of
 

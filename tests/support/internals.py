@@ -21,7 +21,15 @@ from npystream.cli import _main, _verification
 from npystream.datasets import _file_group, _given
 from npystream.datasets.order import _order
 from npystream.engine.reader import _epoch_pass, _feed, _opener, _reader
-from npystream.engine.scheduling import _core, _engine, _scheduler, _shortage, _stats, _upload
+from npystream.engine.scheduling import (
+    _core,
+    _defaults,
+    _engine,
+    _scheduler,
+    _shortage,
+    _stats,
+    _upload,
+)
 from npystream.io import native
 from npystream.io.formats import _deflate, _npy, _registry, _zip
 from npystream.io.reading import _finish, _item_read, _runs, _sample_read, _selection
@@ -39,7 +47,7 @@ from npystream.memory import _construct, _copies, _cuda, _devices, _host, _janit
 
 VERSION = _version.VERSION
 EngineStats = _stats.EngineStats
-default_engine = _engine.default_engine
+default_engine = _defaults.default_engine
 run_command = _main.main
 same_bits = _verification.same_bits
 

@@ -14,7 +14,7 @@ from npystream.datasets._schema import Ragged
 from npystream.engine.reader._feed_queue import FeedQueue, Place
 from npystream.engine.reader._feed_schema import FeedSchema
 from npystream.engine.scheduling._core import Core
-from npystream.engine.scheduling._engine import default_engine
+from npystream.engine.scheduling._defaults import default_engine
 from npystream.engine.scheduling._items import (
     Content,
     Item,

@@ -10,7 +10,8 @@ from npystream.datasets._doubts import report
 from npystream.datasets._given import Sources
 from npystream.datasets.order._sampling import Sampling
 from npystream.engine.reader._planner import Planner
-from npystream.engine.scheduling._engine import Engine, default_engine, device_argument
+from npystream.engine.scheduling._defaults import default_engine
+from npystream.engine.scheduling._engine import Engine, device_argument
 from npystream.engine.scheduling._promise import Promise
 from npystream.errors import ClosedError
 from npystream.io.storage._ways import Ways

@@ -1,16 +1,16 @@
-"""The public face of an engine, and the default engines."""
+"""The public face of an engine."""
 
 import inspect
 import os
 import reprlib
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, final, overload
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from npystream._machine import cores
 from npystream._options import byte_size, flag, one_of, whole_number
@@ -20,15 +20,13 @@ from npystream.datasets._given import Sources
 from npystream.datasets._schema import checked_shape
 from npystream.datasets._sources import NotAPath, SourceArgument
 from npystream.datasets._take import open_take
-from npystream.engine.scheduling._core import Core, Settings, core_of
+from npystream.engine.scheduling._core import Core, Settings
 from npystream.engine.scheduling._items import Item, ShapeCheck, content_of, open_all, open_one
 from npystream.engine.scheduling._load_lane import LoadRequest, on_worker, run_loads
-from npystream.engine.scheduling._promise import Promise
 from npystream.engine.scheduling._saving import (
     Chunks,
     Encoding,
     Target,
-    copy_to_host,
     save_file,
     save_stream,
 )
@@ -38,11 +36,9 @@ from npystream.io import native
 from npystream.io.formats._registry import FormatArgument, checked_format
 from npystream.io.reading._selection import SampleOptions, Selection
 from npystream.io.storage._new_file import NewFile
-from npystream.memory._array import Array
 from npystream.memory._batch import Batch
 from npystream.memory._cuda import DeviceAllocator
 from npystream.memory._devices import DeviceChoice
-from npystream.memory._outgoing import Outgoing
 from npystream.memory._tensor import Tensor
 
 K = TypeVar("K")
@@ -236,7 +232,7 @@ class Engine:
             UnsupportedDTypeError: A type has no fixed size.
             OSError: The file cannot be made or written.
         """
-        await _save(self._started, target, Encoding(data, compress))
+        await save_to(self._started, target, Encoding(data, compress))
 
     def stats(self) -> EngineStats:
         """Return a frozen snapshot of the memory held, the queue and the waits."""
@@ -304,71 +300,8 @@ def _handed_over(tensor: A) -> A:
     return tensor
 
 
-_defaults: dict[str, Engine] = {}
-os.register_at_fork(after_in_child=_defaults.clear)
-
-
-def default_engine(device: str) -> Engine:
-    """Return the engine that callers without one share on a resolved ``device``."""
-    engine = _defaults.get(device)
-    if engine is not None and engine._core.scheduler.ended:
-        _defaults.pop(device, None)
-        engine = None
-    return engine or _defaults.setdefault(device, Engine(device=device))
-
-
-async def load(
-    item: Item,
-    *,
-    device: str = "auto",
-    format: FormatArgument = None,
-    member: str | Sequence[str] | None = None,
-    field: str | None = None,
-    region: object = None,
-    view: object = None,
-    dtype: object = None,
-    shape: Sequence[int | None] | None = None,
-) -> Tensor:
-    """Read one item on the default engine of ``device``; see :meth:`Engine.load`."""
-    return await (await _default_for(device)).load(
-        item,
-        format=format,
-        member=member,
-        field=field,
-        region=region,
-        view=view,
-        dtype=dtype,
-        shape=shape,
-    )
-
-
-async def load_all(
-    item: Item,
-    *,
-    device: str = "auto",
-    members: Iterable[str] | None = None,
-    format: FormatArgument = None,
-) -> dict[str, Tensor]:
-    """Read an item's arrays on the default engine of ``device``; see :meth:`Engine.load_all`."""
-    return await (await _default_for(device)).load_all(item, members=members, format=format)
-
-
-async def save(target: Target, data: object, *, compress: bool = False) -> None:
-    """Write a file on the default engine of the data's device; see :meth:`Engine.save`."""
-    encoding = Encoding(data, compress)
-    await _save(default_engine(encoding.device)._started, target, encoding)
-
-
-def encode(data: object, *, compress: bool = False) -> AsyncIterator[bytes]:
-    """Return the bytes that :func:`save` would write, in chunks of about 1 MiB at most.
-
-    ``data`` is checked by this call, and must not change until the last chunk has been taken.
-    """
-    encoding = Encoding(data, compress)
-    return Chunks(default_engine(encoding.device)._started, encoding)
-
-
-async def _save(start: Callable[[], Awaitable[Core]], target: Any, encoding: Encoding) -> None:
+async def save_to(start: Callable[[], Awaitable[Core]], target: Any, encoding: Encoding) -> None:
+    """Write to a path or an async file, on the core that ``start`` gives."""
     if isinstance(target, str | os.PathLike):
         file = NewFile(target, "target")
         await save_file(await start(), file, encoding)
@@ -379,22 +312,3 @@ async def _save(start: Callable[[], Awaitable[Core]], target: Any, encoding: Enc
             f"target must be a path or an async file, not {reprlib.repr(target)}; for anything "
             "else, take the bytes from npystream.encode(data)"
         )
-
-
-async def _download(array: Array) -> NDArray[Any]:
-    """Copy on the engine that read the array, if that is still open."""
-    outgoing = Outgoing(array, "the array")
-    core = core_of(array._lease.pool) or await default_engine(array.device)._started()
-    return await copy_to_host(core, outgoing)
-
-
-Array._download = _download
-
-
-async def _default_for(device: str) -> Engine:
-    choice = DeviceChoice.parse(device)
-    if (name := choice.resolved()) is None:
-        resolving = Promise.in_thread(choice.resolve, "open")
-        await resolving.wait()
-        name = resolving.result()
-    return default_engine(name)

@@ -15,7 +15,8 @@ from npystream._kept_errors import copy_of
 from npystream._options import whole_number
 from npystream._typing import Ints
 from npystream.engine.scheduling._core import Core
-from npystream.engine.scheduling._engine import Engine, default_engine
+from npystream.engine.scheduling._defaults import default_engine
+from npystream.engine.scheduling._engine import Engine
 from npystream.engine.scheduling._promise import TURN, Promise, checkpoint
 from npystream.engine.scheduling._row_file import RowFile
 from npystream.engine.scheduling._saving import interrupted, outcome, piece_bytes
