@@ -13,6 +13,7 @@ class Run:
     Attributes:
         few_threads: Whether ``--threads`` left cores unused.
         uncached: Whether the page cache was avoided on purpose.
+        headers_differ: Whether the files have headers, and those give several shapes.
         costly_headers: Whether the files are HDF5 or Zarr, which are slow to open.
         codecs: Those of arrays in HDF5 and Zarr chunks; ``None`` if there are no such chunks.
     """
@@ -20,7 +21,7 @@ class Run:
     files: int = 1
     batches: int = 1
     sample_bytes: float = 0
-    shapes_differ: bool = False
+    headers_differ: bool = False
     costly_headers: bool = False
     rows: bool = False
     native: bool = True
@@ -57,7 +58,7 @@ def advise(limit: str, run: Run) -> str:
         | ({"fewer and larger chunks": True} if chunked else larger),
         "parse": {
             "fewer and larger files": run.files > 1 and (small or run.costly_headers),
-            "files of one shape, whose header is parsed once": run.shapes_differ
+            "files of one shape, whose header is parsed once": run.headers_differ
             and not run.costly_headers,
         },
         "finish": {

@@ -19,7 +19,7 @@ from npystream.cli._arguments import (
 from npystream.cli._inventory import Inventory, take_inventory
 from npystream.cli._kinds import NameKind, name_kinds
 from npystream.cli._suggestion import suggest
-from npystream.cli._survey import summarise
+from npystream.cli._survey import left_out, summarise
 from npystream.cli._survey_report import print_survey
 from npystream.io.formats._registry import checked_format
 from npystream.io.storage._arrangement import unnatural_pair
@@ -46,7 +46,7 @@ def inspect(
     if as_json:
         print(json.dumps(asdict(survey), indent=2))
     else:
-        print_survey(survey, _out_of_order(found, kinds))
+        print_survey(survey, left_out(found), _out_of_order(found, kinds))
     if survey.bad:
         raise typer.Exit(1)
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from itertools import groupby
 
+from npystream.cli._messages import INSPECT_FLAGS, with_flags
 from npystream.cli._recipe import Place
 from npystream.cli._scan import Members, scan
 from npystream.io.formats._format import Format
@@ -56,7 +57,10 @@ def take_inventory(places: list[Place], given: Format | None, threads: int | Non
                 found.members.append(members)
     if not found.paths:
         raise empty[0]
-    found.findings.extend(Finding(str(e.filename), "no file is taken from here", "") for e in empty)
+    found.findings.extend(
+        Finding(str(each.filename), with_flags(str(each.strerror), INSPECT_FLAGS), "")
+        for each in empty
+    )
     return found
 
 

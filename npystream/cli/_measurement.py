@@ -150,7 +150,7 @@ def _facts(work: Workload, setup: Setup, **known: Any) -> Run:
     return Run(
         files=len(work.paths),
         batches=-(-work.samples // work.batch_size),
-        shapes_differ=len({kind.shape for kind in work.kinds}) > 1,
+        headers_differ=work.recipe.raw is None and len({kind.shape for kind in work.kinds}) > 1,
         costly_headers=any(map(library_for, work.kinds)),
         rows=work.recipe.rows,
         few_threads=setup.threads is not None and setup.threads < cores(),

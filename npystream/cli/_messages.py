@@ -1,7 +1,6 @@
 """The library's messages, reworded for a command: its keyword arguments become flags."""
 
 import re
-from collections.abc import Collection
 
 INSPECT_FLAGS = {"pattern": "--pattern", "exclude": "--exclude", "format": "--raw"}
 """The flag for each keyword argument that the command can set."""
@@ -20,7 +19,6 @@ _PYTHON_ONLY = (
     "member", "members", "field", "view", "rows", "shuffle", "host_memory", "max_header",
     "client_options", "retry_config", "connect_timeout", "read_timeout", "timeout",
 )  # fmt: skip
-_ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".zarr", ".safetensors")
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # What follows the sign tells an argument from a part of a path, such as "run member=3".
@@ -29,6 +27,7 @@ _ARGUMENT = re.compile(
 )
 _PHRASES = {
     r"format=(?:npystream|ns)\.Raw\(\.{3}\)|(?<=given to )Raw": "--raw",
+    r"(?<=describe them with --raw)": ", as in --raw uint16",
     r", and pair another with it by replace\(.*?\)(?: and a function of the path)?(?=;|$)": "",
     r" or members=": "",
     r'ragged="pad" or "keep"': 'ragged="pad" or ragged="keep"',
@@ -53,20 +52,9 @@ def with_flags(message: str, flags: dict[str, str]) -> str:
 
     for phrase, replacement in _PHRASES.items():
         message = re.sub(phrase, replacement, message)
-    message = _ARGUMENT.sub(as_flag, _with_array_suffix(message, flags))
+    if "member" not in flags:
+        message = message.replace(", with member= if each holds several arrays", "")
+    message = _ARGUMENT.sub(as_flag, message)
     if left := [name for name in _PYTHON_ONLY if re.search(rf"[ (]{name}=(?!\d)", message)]:
         message += f" ({', '.join(f'{name}=' for name in left)}: only in Python, with no flag)"
     return message
-
-
-def _with_array_suffix(message: str, flags: Collection[str]) -> str:
-    """Where a search found nothing, advise a suffix of array files over a commoner one."""
-    if "member" not in flags:
-        message = message.replace(", with member= if each holds several arrays", "")
-    found = re.search(r"there are (.*?) files, so .*?'\*(.*?)' or the like", message)
-    known = [s for s in found[1].split(", ") if s.lower() in _ARRAY_SUFFIXES] if found else []
-    return (
-        message[: found.start(2)] + known[0] + message[found.end(2) :]
-        if found and known
-        else message
-    )

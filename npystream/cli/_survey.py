@@ -1,9 +1,8 @@
 """A scan's findings, summed up. The field names here are the keys of ``inspect --json``."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -18,7 +17,6 @@ from npystream.cli._scan import Failure, Traits
 from npystream.dtypes._names import describe
 from npystream.dtypes._table import destinations
 from npystream.errors import Error
-from npystream.io.storage._name_groups import Form, find_kinds, groupings
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Counts = dict[Traits, int]
@@ -62,6 +60,15 @@ class ShapeTotal:
     """Of those in HDF5 files and Zarr stores."""
 
 
+@dataclass(frozen=True)
+class Odd:
+    """A readable file or member that is unlike most of its peers, or what a search left out."""
+
+    path: str
+    member: str | None
+    message: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class KindTotal:
     """The files whose names match ``pattern`` and none of ``exclude``, and what they hold."""
@@ -70,6 +77,8 @@ class KindTotal:
     exclude: tuple[str, ...]
     files: int
     shapes: list[ShapeTotal]
+    odd: list[Odd]
+    """With only these files as peers, whereas a ``Survey`` compares across kinds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,15 +88,6 @@ class Bad:
     path: str
     member: str | None
     error: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Odd:
-    """A readable file or member that is unlike most of its peers, or what a search left out."""
-
-    path: str
-    member: str | None
     message: str
 
 
@@ -109,46 +109,68 @@ class Survey:
 
 def summarise(found: Inventory, kinds: list[NameKind], source: str | None) -> Survey:
     """Sum up an inventory, whose files are of these ``kinds``."""
-    odd, bad = [Odd(finding.path, None, finding.cause) for finding in found.findings], []
-    for path, members in zip(found.paths, found.members, strict=True):
-        if not members:
-            odd.append(Odd(path, None, "it holds no arrays"))
-        bad += [_bad(path, m, held) for m, held in members.items() if not isinstance(held, Traits)]
-    counts, kind_totals = Counter[Traits](), []
+    bad = [
+        _bad(path, member, held)
+        for path, members in zip(found.paths, found.members, strict=True)
+        for member, held in members.items()
+        if not isinstance(held, Traits)
+    ]
+    kind_totals = []
     for kind in kinds:
-        arrays: dict[Traits, list[int]] = defaultdict(list)
-        for file in kind.files:
-            for held in found.members[file].values():
-                if isinstance(held, Traits):
-                    arrays[held].append(file)
-        own = {traits: len(files) for traits, files in arrays.items()}
-        counts.update(own)
+        counts, odd = _compare(found, kind.files)
         kind_totals.append(
             KindTotal(
-                pattern=kind.glob, exclude=kind.others, files=len(kind.files), shapes=_shapes(own)
+                pattern=kind.glob,
+                exclude=kind.others,
+                files=len(kind.files),
+                shapes=_shapes(counts),
+                odd=in_path_order(odd),
             )
         )
-        odd += [
-            Odd(found.paths[file], traits.member, message)
-            for peers in _split(own, lambda traits: traits.member).values()
-            for traits, message in _oddities(peers)
-            for file in arrays[traits]
-        ]
-    odd += _unlike_kinds(found, counts)
+    counts, odd = _compare(found, range(len(found.paths)))
     by_type = _split(counts, lambda traits: traits.dtype)
     dtypes = [_type_total(dtype, part) for dtype, part in by_type.items()]
     return Survey(
         version=VERSION,
         files=len(found.paths),
-        arrays=counts.total(),
+        arrays=sum(counts.values()),
         data_bytes=_bytes(counts),
         dtypes=sorted(dtypes, key=lambda t: (-t.arrays, t.dtype)),
         shapes=_shapes(counts),
         kinds=kind_totals,
-        odd=sorted(odd, key=lambda entry: (entry.path, entry.member or "")),
+        odd=in_path_order([*left_out(found), *odd]),
         bad=bad,
         source=source,
     )
+
+
+def left_out(found: Inventory) -> list[Odd]:
+    """Return what the searches passed over, which belongs to no kind."""
+    return [Odd(finding.path, None, finding.cause) for finding in found.findings]
+
+
+def in_path_order(odd: Iterable[Odd]) -> list[Odd]:
+    """Sort by path, and then by member."""
+    return sorted(odd, key=lambda entry: (entry.path, entry.member or ""))
+
+
+def _compare(found: Inventory, files: Iterable[int]) -> tuple[_Counts, list[Odd]]:
+    """Count the arrays of some files, and find those that are odd among them."""
+    arrays: dict[Traits, list[int]] = defaultdict(list)
+    odd = []
+    for file in files:
+        if not found.members[file]:
+            odd.append(Odd(found.paths[file], None, "it holds no arrays"))
+        for held in found.members[file].values():
+            if isinstance(held, Traits):
+                arrays[held].append(file)
+    counts = {traits: len(holders) for traits, holders in arrays.items()}
+    return counts, odd + [
+        Odd(found.paths[file], traits.member, message)
+        for peers in _split(counts, lambda traits: traits.member).values()
+        for traits, message in _oddities(peers)
+        for file in arrays[traits]
+    ]
 
 
 def _shapes(counts: _Counts) -> list[ShapeTotal]:
@@ -231,23 +253,6 @@ def _oddities(peers: _Counts) -> Iterator[tuple[Traits, str]]:
 
 def _codecs(names: tuple[str, ...]) -> str:
     return "+".join(names) or "no codec"
-
-
-def _unlike_kinds(found: Inventory, counts: _Counts) -> list[Odd]:
-    """Return one finding, at a file of the second kind, if the names tell unlike arrays apart."""
-
-    def forms_of(member: str | None, files: list[int]) -> list[Form]:
-        held = [found.members[file].get(member) for file in files]
-        return [Form(describe(each.dtype), each.shape) for each in held if isinstance(each, Traits)]
-
-    by_member = _split(counts, lambda traits: traits.member)
-    varied = [member for member, peers in by_member.items() if len(peers) > 1]
-    candidates = groupings(found.names(list(range(len(found.paths))))) if varied else []
-    for member in varied:
-        if kinds := find_kinds(candidates, partial(forms_of, member)):
-            advice = with_flags(kinds.advice, INSPECT_FLAGS)
-            return [Odd(found.paths[kinds.groups[1].files[0]], member, advice)]
-    return []
 
 
 def _bad(path: str, member: str | None, error: Failure) -> Bad:

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from npystream.cli._survey import Bad, KindTotal, Odd, ShapeTotal, Survey, TypeTotal
+from npystream.cli._survey import Bad, KindTotal, Odd, ShapeTotal, Survey, TypeTotal, in_path_order
 from npystream.cli._terminal import count_of, printable, results_console, say
 
 _MOST_ROWS = 30
@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     """The codecs, and whether h5py reads them; ``None`` in a format that has no chunks."""
 
 
-def print_survey(survey: Survey, unnatural: tuple[str, str] | None) -> None:
+def print_survey(survey: Survey, left_out: list[Odd], unnatural: tuple[str, str] | None) -> None:
     """Print the tables, the findings and the source. ``unnatural`` are two files out of order."""
     console = results_console()
     if not console.is_terminal:
@@ -51,7 +51,9 @@ def print_survey(survey: Survey, unnatural: tuple[str, str] | None) -> None:
     ):
         note = f"h5py reads {count_of(by_h5py, 'array')} for npystream, on one thread at a time\n"
         console.print(note)
-    _print_files(console, "Odd", survey.odd)
+    # The tables show how kinds differ, so the files of a rarer kind are not all called odd.
+    odd = in_path_order([*left_out, *(entry for kind in survey.kinds for entry in kind.odd)])
+    _print_files(console, "Odd", odd)
     _print_files(console, "Bad", survey.bad)
     if unnatural:
         note = 'Sorted as text, {} comes before {}; sort="natural" gives the order of the numbers'
@@ -59,7 +61,7 @@ def print_survey(survey: Survey, unnatural: tuple[str, str] | None) -> None:
         console.print()
     console.print(
         f"{count_of(survey.files, 'file')}, {count_of(survey.arrays, 'readable array')}, "
-        f"{decimal(survey.data_bytes)} of data; {len(survey.odd):,} odd, {len(survey.bad):,} bad",
+        f"{decimal(survey.data_bytes)} of data; {len(odd):,} odd, {len(survey.bad):,} bad",
         style="bold",
     )
     if survey.source:

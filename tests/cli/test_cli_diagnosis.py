@@ -121,7 +121,7 @@ def test_the_read_ceiling_reads_the_windows(tmp_path, window, stride):
         ("read", "--threads", Run(few_threads=True), Run()),
         ("read", "C read loop", Run(native=False), Run()),
         ("schedule", "--batch-size", Run(batches=2), Run(batches=1)),
-        ("parse", "one shape", Run(shapes_differ=True), Run()),
+        ("parse", "one shape", Run(headers_differ=True), Run()),
         ("storage", "cache", Run(), Run(uncached=True)),
         ("waiting", "--tune", Run(), Run(tuned=True)),
         ("link", "--ragged keep", Run(padded=True), Run()),

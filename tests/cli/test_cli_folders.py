@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from npystream.cli import _workload
+from npystream.cli import _diagnosis, _workload
+from npystream.cli._advice import advise
 from npystream.cli._messages import BENCH_FLAGS, INSPECT_FLAGS, with_flags
 from tests.cli import folders
 from tests.cli.test_cli_chunked import remote, write
@@ -176,6 +177,43 @@ def test_inspect_takes_several_paths(inspect, tmp_path, paths, spelled):
     assert (result["files"], spelled in result["source"]) == (len(wanted), True)
     assert pasted(result["source"]) == {("source", None): wanted}
     assert [odd["path"] for odd in result["odd"]] == ["empty"] * ("empty" in paths)
+
+
+def test_a_folder_without_a_match_among_several_gets_a_remedy(inspect, tmp_path):
+    folders.mri_h5(tmp_path / "mri")
+    (odd,) = result_of(inspect(*save(["a.npy"]), "mri", "--json"))["odd"]
+    assert remedies(odd["message"]) == [("--pattern", "*.h5")]
+
+
+def test_the_key_odd_compares_across_kinds_and_the_report_within_them(inspect):
+    save([f"d/image_{k}.npy" for k in range(12)])
+    masks = save([f"d/mask_{k}.npy" for k in range(5)], "u1") + save(["d/mask_5.npy"], "u1", (3,))
+    result = result_of(inspect("d", "--json"))
+    assert [odd["path"] for odd in result["odd"]] == masks
+    assert [[odd["path"] for odd in kind["odd"]] for kind in result["kinds"]] == [[], masks[5:]]
+    assert "Odd (1)\n  d/mask_5.npy: shape (3,)" in inspect("d")[1]
+
+
+@pytest.mark.parametrize(
+    ("names", "advised"),
+    [("a.pkl b.pkl c.NPZ", "*.NPZ"), ("a.pkl b.pkl c.bin", "*.bin"), ("a.bin b.bin c.h5", "*.h5")],
+)
+def test_a_suffix_of_arrays_is_advised_over_commoner_ones(bench, tmp_path, names, advised):
+    (folder := tmp_path / "d").mkdir()
+    for name in [*names.split(), *(f"{k}.x{k % 5}" for k in range(10))]:
+        (folder / name).touch()
+    with pytest.raises(FileNotFoundError, match=re.escape(f"pass pattern={advised!r}")):
+        ns.Reader(ns.Files(folder), batch_size=1, device="cpu").__enter__()
+    assert remedies(bench(folder)[2]) == [("--pattern", advised)]
+
+
+def test_raw_files_get_advice_that_fits_them(bench, monkeypatch):
+    for k in (1, 2):
+        Path(f"{k}.bin").write_bytes(bytes(16 * k))
+    assert "as in --raw uint16" in bench("*.bin")[2]
+    monkeypatch.setattr(_diagnosis, "advise", lambda _, run: advise("parse", run))
+    result = result_of(bench("*.bin", "--raw=uint16", "--ragged=keep", "--json"))
+    assert result["bottleneck"]["advice"] == "fewer and larger files"
 
 
 def test_members_with_awkward_names_become_variables(inspect):

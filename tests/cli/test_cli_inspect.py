@@ -31,7 +31,8 @@ def test_json_has_fixed_and_documented_keys(inspect, tmp_path):
     assert result.pop("version")
     assert result.pop("source").startswith("from npystream import Files")
     (kind,) = result.pop("kinds")
-    assert kind == {"pattern": "*.npy", "exclude": [], "files": 5, "shapes": result["shapes"]}
+    same = {"shapes": result["shapes"], "odd": result["odd"]}
+    assert kind == {"pattern": "*.npy", "exclude": [], "files": 5, **same}
     assert result["bad"][0].pop("message").startswith("the file is empty")
     totals = {"dtype": "complex128", "arrays": 4, "data_bytes": 192}
     stored = {"big_endian": 1, "fortran": 1, "deflated": 0}
@@ -79,17 +80,19 @@ def test_members_are_compared_by_name_and_fail_alone(inspect, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz"])
-def test_two_kinds_of_file_are_one_finding(inspect, tmp_path, suffix):
+def test_two_kinds_of_file_are_told_apart_and_are_not_odd(inspect, tmp_path, suffix):
     for k in range(3):
         (tmp_path / str(k)).mkdir()
         for name, dtype in {"diffraction": "f4", "psi": "c8"}.items():
             save = np.save if suffix == "npy" else np.savez
             save(tmp_path / str(k) / name, np.zeros(2, dtype))
     status, out, _ = inspect(tmp_path, "--json")
-    (odd,) = json.loads(out)["odd"]
-    assert (status, odd["path"]) == (0, str(tmp_path / "0" / f"psi.{suffix}"))
-    assert f"2 kinds, 'diffraction.{suffix}' (float32 of shape (2,)) and 'psi" in odd["message"]
-    assert not json.loads(inspect(tmp_path, f"--pattern=psi.{suffix}", "--json")[1])["odd"]
+    result = json.loads(out)
+    assert (status, result["odd"]) == (0, [])
+    assert [kind["pattern"] for kind in result["kinds"]] == [
+        f"diffraction.{suffix}",
+        f"psi.{suffix}",
+    ]
 
 
 def test_every_bad_file_is_listed_in_order(inspect, tmp_path):

@@ -24,6 +24,8 @@ PATH_TYPES = (str, bytes, os.PathLike)
 WILDCARD = re.compile(r"[*?[]")
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _MOST_SAMPLED = 1000
+_ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".zarr", ".safetensors")
+_RAW_SUFFIXES = (".bin", ".raw")
 _VARIABLE = re.compile(r"\$[{A-Za-z_]")
 _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
@@ -147,13 +149,15 @@ def pattern_steps(pattern: str) -> list[Step]:
 
 
 def suffix_advice(paths: Iterable[str], how: str = "pass pattern=") -> str:
-    """Name the commonest suffixes among the first of ``paths``, and how to read those files."""
+    """Name the suffixes among the first of ``paths``, and how to read the likeliest arrays."""
     counts = Counter(os.path.splitext(path)[1] for path in itertools.islice(paths, _MOST_SAMPLED))
-    if not (suffixes := [suffix for suffix, _ in counts.most_common(5) if suffix]):
+    suffixes = [suffix for suffix, _ in counts.most_common() if suffix]
+    suffixes.sort(key=lambda s: (s.lower() not in _ARRAY_SUFFIXES, s.lower() not in _RAW_SUFFIXES))
+    if not suffixes:
         return ""
     return (
-        f"there are {', '.join(suffixes)} files, so {how}{'*' + suffixes[0]!r} or the like, with "
-        "member= if each holds several arrays"
+        f"there are {', '.join(suffixes[:5])} files, so {how}{'*' + suffixes[0]!r} or the like, "
+        "with member= if each holds several arrays"
     )
 
 
