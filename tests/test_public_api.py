@@ -53,7 +53,7 @@ SOURCE = (
 SIGNATURES = {
     "Engine": "(*, device='auto', threads=None, host_memory='1GiB', device_memory='2GiB', "
     "transport='auto', direct=False, mmap=None, max_header='1MiB', max_upload='1GiB')",
-    "Feed": "(*, shape, dtype, capacity='256MiB', max_wait=0.005)",
+    "Feed": "(*, shape, dtype, ragged='error', fill=0, capacity='256MiB', max_wait=0.005)",
     "load": "(item, *, device='auto', format=None, member=None, field=None, region=None, "
     "view=None, dtype=None, shape=None)",
     "save": "(target, data, *, compress=False)",
