@@ -116,9 +116,8 @@ class NpyDatasource(Datasource):  # type: ignore[misc]
 
 
 def _form(column: Column) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    schema = column.schema
-    shape: Any = schema.shaping.shape if schema.shaping.ragged == "pad" else schema.shape
-    return schema.dtype, tuple(shape)
+    shape: Any = column.schema.outline  # a source with an axis that may vary has been refused
+    return column.schema.dtype, shape
 
 
 def _part(spec: Spec, column: Column, start: int, stop: int) -> _Part:

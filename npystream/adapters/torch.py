@@ -19,7 +19,7 @@ from npystream.engine.reader._progress import Progress
 from npystream.engine.reader._reader import Reader
 from npystream.engine.reader._transform import TransformFunction
 from npystream.engine.scheduling._engine import Engine
-from npystream.engine.scheduling._stats import members
+from npystream.engine.scheduling._stats import batches_of
 from npystream.memory._batch import Batch
 from npystream.memory._export import require_torch_gpu
 from npystream.memory._gpu import Gpu
@@ -202,7 +202,7 @@ class DataLoader:
             )
 
     def _convert(self, step: Any) -> Any:
-        device = next(iter(members(step))).device
+        device = next(iter(batches_of(step))).device
         if device == "cpu":
             return self._pack(step, self._on_host, torch.as_tensor)
         require_torch_gpu(torch, device)
@@ -227,7 +227,7 @@ class DataLoader:
         return packed
 
     def _pack(self, step: Any, tensor: _Convert, beside: _Convert) -> Any:
-        batches: list[Batch] = list(members(step))
+        batches: list[Batch] = list(batches_of(step))
         listed = self._listed or [batch._origin.offsets is not None for batch in batches]
         made = [
             [tensor(sample) for sample in batch] if as_list else tensor(batch)

@@ -38,8 +38,8 @@ class Batcher:
         together: dict[object, dict[int, Column]] = {}
         for number, column in enumerate(columns):
             together.setdefault(column.group_key, {})[number] = column
-            for leaf in column.leaves() if column.schema.shaping.ragged == "pad" else ():
-                _ = leaf.schema.fill  # a bad one is refused before any sample needs it
+            if column.schema.shaping.ragged == "pad":
+                column.check_fill()
         self.groups = [
             ([*some], columns[min(some)].group(some, ways)) for some in together.values()
         ]

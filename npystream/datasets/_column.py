@@ -75,7 +75,7 @@ class Known:
     index_is_kept: bool = False
     """Until the caller relies on the index, each reader makes its own."""
     doubted: bool = False
-    """Whether a look has given its warnings."""
+    """Whether the caller's own questions have given the source's warnings."""
     reported: set[str] = field(default_factory=set)
     """The warnings given, for a source without a listing."""
 
@@ -211,6 +211,11 @@ class Column(ABC):
     def keys(self, keys: Keys, epoch: int) -> Keys:
         """Turn this column's indices and repeats into those of its leaves."""
         return keys
+
+    def check_fill(self) -> None:
+        """Refuse a bad ``fill`` before any sample needs it."""
+        for leaf in self.leaves():
+            _ = leaf.schema.fill
 
     def fill_at(self, index: int, epoch: int) -> bytes:
         """Return the item that a sample is masked with."""

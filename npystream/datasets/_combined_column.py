@@ -13,7 +13,7 @@ from npystream.datasets._column import Column, FileRuns, Samples, Spec
 from npystream.datasets._combined_group import CombinedGroup
 from npystream.datasets._fingerprint import digest
 from npystream.datasets._schema import Schema
-from npystream.datasets.order._index_map import IndexMap, Route, Selection
+from npystream.datasets.order._index_map import IndexMap, Route, SubsetMap
 from npystream.dtypes._names import describe
 from npystream.errors import Error, FormatError, MismatchError
 from npystream.io.reading._indices import Keys, scramble
@@ -61,7 +61,7 @@ class CombinedColumn(Column):
 
     def _find_schema(self, among: Ints | None) -> None:
         inner = None
-        if isinstance(self.index_map, Selection) and len(self):  # what it leaves out has no say
+        if isinstance(self.index_map, SubsetMap) and len(self):  # what it leaves out has no say
             first_few = np.arange(min(len(self), self._most_tried))
             inner = self.index_map(first_few if among is None else among)
         first, *others = [_schema_of(part, inner, len(self)) for part in self.parts]

@@ -22,7 +22,7 @@ class _Share(NamedTuple):
 
 
 class CombinedGroup(ColumnGroup):
-    """Is sized for the largest samples of any part."""
+    """Writes pieces through its parts' groups, and is sized for the largest samples of any."""
 
     prepares = True
 

@@ -12,7 +12,7 @@ from npystream.datasets._naming import naming, source_names
 from npystream.datasets.order._checkpoint import State
 from npystream.errors import Error
 
-_MOST_TRIED = 8
+_FILES_TRIED = 8
 """How many files are tried for one whose values can stand in a checkpoint."""
 
 
@@ -56,7 +56,7 @@ class Dataset:
             self.find_schemas()
             first = max(leaf.first_readable() for c in self.columns for leaf in c.leaves())
             tried = (
-                (f, self._values_of(f, sound=masks)) for f in range(first, first + _MOST_TRIED)
+                (f, self._values_of(f, sound=masks)) for f in range(first, first + _FILES_TRIED)
             )
             self._values = next(((file, found) for file, found in tried if found), (0, ""))
         return self._values

@@ -22,7 +22,7 @@ class Stream:
 
 
 class Sources:
-    """Making one touches no file. ``of`` names what they are the sources of, for errors."""
+    """The sources and their keys. Touches no file. ``of`` names whose they are, for errors."""
 
     def __init__(self, given: object, of: str = "") -> None:
         self.keys: list[Any] | None = None

@@ -15,6 +15,11 @@ def source_names(keys: Sequence[Any] | None) -> list[str | None]:
     return [None] if keys is None else [f"source {key!r}" for key in keys]
 
 
+def path_of(error: BaseException) -> Any:
+    """Return the path that one of our errors, or an ``OSError``, is about."""
+    return getattr(error, "path", None) or getattr(error, "filename", None)
+
+
 def named(error: BaseException, name: str | None) -> BaseException:
     """Return a copy of an error that names a source. A path goes on leading the message."""
     if name is None:
@@ -52,7 +57,7 @@ def named_by_path(
     made: dict[tuple[int, str], BaseException] = {}  # many rows may share an error
     result = []
     for error, *own in zip(errors, *paths, strict=True):
-        path = getattr(error, "path", None) or getattr(error, "filename", None)
+        path = path_of(error)
         name = " or ".join(repr(key) for key, at in zip(keys, own, strict=True) if at == path)
         if (id(error), name) not in made:
             made[id(error), name] = named(error, f"source {name}" if name else None)

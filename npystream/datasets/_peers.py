@@ -18,7 +18,7 @@ from npystream.io.reading._selection import SampleOptions
 from npystream.io.storage._listing import Listing
 from npystream.io.storage._name_groups import FileKinds, Form, find_kinds, groupings
 
-_WITNESSES = 8
+_FEW = 8
 _SHAPELESS = (0,)
 """The shape of ``np.array([])``, which people save for a sample that has no items."""
 
@@ -48,7 +48,7 @@ class Peers:
     ) -> None:
         self._listing, self._options, self._max_header = listing, options, max_header
         self._row_axis = row_axis
-        self._witnesses: list[Held] | None = None
+        self._few: list[Held] | None = None
         self._kinds: FileKinds | None = None
         self._knows_kinds = not chosen
 
@@ -98,11 +98,11 @@ class Peers:
 
     def _some(self) -> list[Held]:
         """Return the first few files, and a few from all over the listing."""
-        if self._witnesses is None:
+        if self._few is None:
             count = len(self._listing)
-            spread = np.linspace(0, count - 1, 2 * _WITNESSES).astype(np.int64).tolist()
-            self._witnesses = self._read(sorted({*range(min(count, _WITNESSES)), *spread}))
-        return self._witnesses
+            spread = np.linspace(0, count - 1, 2 * _FEW).astype(np.int64).tolist()
+            self._few = self._read(sorted({*range(min(count, _FEW)), *spread}))
+        return self._few
 
     def _file_kinds(self) -> FileKinds | None:
         def forms_of(files: list[int]) -> list[Form]:

@@ -10,7 +10,7 @@ from npystream.io.reading._request import Notes
 
 
 class ColumnProvenance(NamedTuple):
-    """It holds no file and no payload, so batches may keep it."""
+    """Answers for one column. It holds no file and no payload, so batches may keep it."""
 
     column: Column
     indices: Indices

@@ -45,22 +45,22 @@ class Source:
         return True  # or a mere `if source:` would list the files
 
     def __len__(self) -> int:
-        return len(_loudly(self._looked))
+        return len(_without_stop(self._looked))
 
     @property
     def dtype(self) -> DType:
         """The type of a delivered sample."""
-        return _loudly(self._schema).target
+        return _without_stop(self._schema).target
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The shape of a delivered sample, with ``None`` on an axis that may vary."""
-        return _loudly(self._schema).outline
+        return _without_stop(self._schema).outline
 
     @property
     def paths(self) -> Sequence[str]:
         """The files, as a read-only sequence."""
-        return _loudly(self._looked).file_paths()
+        return _without_stop(self._looked).file_paths()
 
     @overload
     def __getitem__(self, which: int | np.integer[Any]) -> NDArray[Any]: ...
@@ -83,7 +83,7 @@ class Source:
                 choice = SubsetChoice(Part(None, [self._spec]), which)
                 return Source(CombinedSpec(choice, 0, 0), f"{self._label}[{choice.label}]")
             which = operator.index(which)
-        return _loudly(self._sample, which)
+        return _without_stop(self._sample, which)
 
     def _looked(self) -> Column:
         column, known = self._spec.looked(), self._spec.known
@@ -121,8 +121,8 @@ class Source:
         return Source(spec, f"{self._label}.per_file({name})")
 
 
-def _loudly(function: Callable[..., T], *arguments: object) -> T:
-    """Call what may call one of the caller's functions, perhaps from inside an iterator."""
+def _without_stop(function: Callable[..., T], *arguments: object) -> T:
+    """Call ``function``, so that a ``StopIteration`` from the caller's code ends no loop."""
     try:
         return function(*arguments)
     except StopIteration as error:

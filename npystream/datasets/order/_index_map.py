@@ -56,7 +56,7 @@ class IndexMap(ABC):
         """Cut the indices into runs that each lie within one run of a part, in every epoch."""
 
 
-class Selection(IndexMap):
+class SubsetMap(IndexMap):
     """Some samples of one part."""
 
     @abstractmethod
@@ -76,7 +76,7 @@ class Selection(IndexMap):
         return counts
 
 
-class Sliced(Selection):
+class Sliced(SubsetMap):
     """The samples of a range."""
 
     def __init__(self, chosen: range) -> None:
@@ -98,7 +98,7 @@ class Sliced(Selection):
         return np.append(self.length - counts[::-1], self.length)
 
 
-class Picked(Selection):
+class Picked(SubsetMap):
     """The samples of a list."""
 
     def __init__(self, chosen: Ints) -> None:
@@ -119,7 +119,7 @@ class Picked(Selection):
         return repeats_in(self._chosen)
 
 
-class Runs(Selection):
+class Runs(SubsetMap):
     """The samples of some ascending ranges."""
 
     def __init__(self, starts: Ints, counts: Ints) -> None:

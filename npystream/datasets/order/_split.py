@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from npystream._typing import Ints
-from npystream.datasets.order._index_map import Runs, Selection, checked_length, scaled, shares_of
+from npystream.datasets.order._index_map import Runs, SubsetMap, checked_length, scaled, shares_of
 from npystream.datasets.order._order import Permutation, key_of
 from npystream.errors import MismatchError
 from npystream.io import native
@@ -127,7 +127,7 @@ def _division(length: int, count: int, name: str) -> _Division:
     return (_Strata if stretched and rare else _Sides)(length, count, name)
 
 
-class _Share(Selection):
+class _Share(SubsetMap):
     """One part of a split, which lies on a side of each of some nested divisions."""
 
     def __init__(self, length: int, sides: list[tuple[_Division, int]], name: str) -> None:
@@ -142,11 +142,11 @@ class _Share(Selection):
         return self._name.encode()
 
 
-def split_samples(length: int, fractions: Sequence[float], seed: int) -> list[Selection]:
+def split_samples(length: int, fractions: Sequence[float], seed: int) -> list[SubsetMap]:
     """Return the parts of a split by sample."""
     shares = shares_of(checked_length(length), fractions)
 
-    def parts(first: int, last: int, sides: list[tuple[_Division, int]]) -> list[Selection]:
+    def parts(first: int, last: int, sides: list[tuple[_Division, int]]) -> list[SubsetMap]:
         if last - first == 1:
             return [_Share(shares[first], sides, f"split {seed} {shares} {first}")]
         middle, name = (first + last) // 2, f"split {seed} {first} {last}"
@@ -157,7 +157,7 @@ def split_samples(length: int, fractions: Sequence[float], seed: int) -> list[Se
     return parts(0, len(shares), [])
 
 
-def split_files(ends: Ints, files: Ints, fractions: Sequence[float], seed: int) -> list[Selection]:
+def split_files(ends: Ints, files: Ints, fractions: Sequence[float], seed: int) -> list[SubsetMap]:
     """Return the parts of a split by file, given runs of samples and the file of each.
 
     The files are shuffled, and cut where the counts of samples come nearest to the fractions.
@@ -174,7 +174,7 @@ def split_files(ends: Ints, files: Ints, fractions: Sequence[float], seed: int) 
     places = Permutation(len(distinct), f"split {seed}", 0)(numbers)
     sizes = np.zeros(len(distinct) + 1, np.int64)
     np.add.at(sizes, places + 1, counts)
-    totals, first, parts = sizes.cumsum(), 0, list[Selection]()
+    totals, first, parts = sizes.cumsum(), 0, list[SubsetMap]()
     targets = accumulate(shares_of(int(totals[-1]), fractions))
     for fraction, target in zip(fractions, targets, strict=True):
         wanting -= bool(fraction)

@@ -10,6 +10,7 @@ from typing import Any
 
 from npystream._warnings import warn
 from npystream.datasets._column import Column
+from npystream.datasets._doubts import Doubt, report
 from npystream.datasets.order._ranks import torch_rank
 from npystream.datasets.order._sampling import Sampling
 from npystream.errors import DataWarning
@@ -40,10 +41,8 @@ class ProcessDoubts:
     def report(self, columns: Sequence[Column], planned: str | None) -> None:
         """Warn as a pass begins, on the caller's thread. ``planned`` is the planner's doubt."""
         ranks = self._sampling.ranks
-        for message in filter(None, [planned, *self._messages(columns, ranks)]):
-            if message not in self._reported:
-                warn(message, DataWarning)
-                self._reported.add(message)
+        messages = filter(None, [planned, *self._messages(columns, ranks)])
+        report([Doubt(message, self._reported) for message in messages])
         if ranks == 1:
             return
         for root in [o.where.root for column in columns for o in column.origins() if o.where]:

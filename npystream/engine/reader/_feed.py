@@ -88,7 +88,7 @@ class Feed(Stream):
 
         Raises:
             MismatchError: The item has another shape, or a value that does not fit.
-            LimitError: As for ``Engine.load``; or padding to ``shape`` goes past ``max_upload``.
+            LimitError: As for ``Engine.load``; or the item is too large once padded to ``shape``.
             ClosedError: The feed was closed before the item was queued.
         """
         queue, options = self._queue, self._options_for(member, format)

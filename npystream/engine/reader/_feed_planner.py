@@ -134,7 +134,7 @@ class FeedPlanner:
                 slots[corner] = np.ndarray(entry.shape, item, entry.sample)
 
     def stage(self, task: Task, spans: list[Span], via: StagingTransport) -> None:
-        """The items are on the host."""
+        """Return ``None``: the items are on the host, so they take the pinned path."""
 
     def failures(self, request: Request) -> dict[int, BaseException]:
         """Return a job's errors by position."""

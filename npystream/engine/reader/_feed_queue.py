@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 class FeedQueue:
-    """Safe on any thread."""
+    """The entries in order, and the free room. Safe on any thread."""
 
     def __init__(self, schema: FeedSchema, capacity: int, max_wait: float) -> None:
         self.schema, self.capacity, self.max_wait = schema, capacity, max_wait
@@ -72,10 +72,10 @@ class FeedQueue:
         """Return the size of an item's place, if items differ in shape."""
         return min(max(nbytes, 1), self.room)
 
-    def pop(self, most: int) -> list[Entry]:
+    def pop(self, count: int) -> list[Entry]:
         """Remove the oldest entries. They keep their places until :meth:`release`."""
         with self._lock:
-            return [self._entries.popleft() for _ in range(min(len(self), most))]
+            return [self._entries.popleft() for _ in range(count)]
 
     def restore(self, entries: Iterable[Entry]) -> None:
         """Put back, in order, what :meth:`pop` returned."""

@@ -16,7 +16,7 @@ from npystream.engine.scheduling._promise import (
     task_alarm,
     thread_alarm,
 )
-from npystream.engine.scheduling._stats import members
+from npystream.engine.scheduling._stats import batches_of
 from npystream.errors import ClosedError
 from npystream.memory._cuda import DeviceAllocator
 
@@ -152,8 +152,8 @@ class BatchIterator(Generic[T]):
         batch: Any = queue.popleft() if len(queue) > 1 else current.take(wake)
         if batch is not None:
             if self._note_stream is not None:
-                for member in members(batch):
-                    self._note_stream(member._lease)
+                for one in batches_of(batch):
+                    self._note_stream(one._lease)
             if not self._delivered:
                 self._delivered = True
                 self._count(current)

@@ -35,7 +35,7 @@ class Job:
     layout: JobLayout
     _request: Request
     rejected = False
-    """Whether ``error`` is the verdict of the caller's transform on the samples."""
+    """Whether ``error`` was raised by the caller's transform, or is about its result."""
 
     def __init__(self, owner: "Pass", first: int, steps: int, *, stock: int, masks: bool) -> None:
         self.first, self.steps = first, steps

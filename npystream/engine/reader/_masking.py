@@ -2,6 +2,7 @@
 
 import warnings
 
+from npystream.datasets._naming import path_of
 from npystream.engine.reader._job import Job
 from npystream.errors import LimitError
 
@@ -25,7 +26,7 @@ class Masking:
                 f"this is bad sample {self._max_errors + 1} of the epoch, past max_errors="
                 f"{self._max_errors}; look at reader.errors, then mend the data or raise "
                 f"max_errors. The cause: {error}",
-                path=getattr(error, "path", None) or getattr(error, "filename", None),
+                path=path_of(error),
             )
             limit.__cause__ = error
             job.stop_at(step, limit)

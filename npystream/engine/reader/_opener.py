@@ -20,7 +20,7 @@ from npystream.memory._devices import DeviceChoice, gpu_count
 T = TypeVar("T")
 
 
-class Opened(NamedTuple):
+class OpenedReader(NamedTuple):
     """All that a pass needs."""
 
     engine: Engine
@@ -52,7 +52,7 @@ class Opener:
         self.prefetch, self._transforms = prefetch, transforms
         self._device, self._engine = DeviceChoice.parse(device), engine
         self._dataset: Dataset | None = None
-        self._opening: Promise[Opened] | None = None
+        self._opening: Promise[OpenedReader] | None = None
         self._process = os.getpid()
         self._closing: Promise[None] = Promise()
 
@@ -120,7 +120,7 @@ class Opener:
         if self._engine is not None:
             self._engine._core.check()
 
-    def open(self) -> Promise[Opened]:
+    def open(self) -> Promise[OpenedReader]:
         """Begin to open, unless that is under way or done."""
         self.check()
         _ = self._sampling.shard  # here, since a launcher's context may be tied to this thread
@@ -151,7 +151,7 @@ class Opener:
             planner.release()
         return _closed()
 
-    def _prepare(self) -> Opened:
+    def _prepare(self) -> OpenedReader:
         device = self.device()
         engine = self._engine or default_engine(device)
         started = engine._core.start()
@@ -161,7 +161,7 @@ class Opener:
         if self._transforms and engine._core.staging is not None:
             self._transport = "pinned"
         self._ways = planner.ways if planner else self._ways
-        return Opened(engine, planner, self.dataset().length if planner else 0)
+        return OpenedReader(engine, planner, self.dataset().length if planner else 0)
 
     def _plan(self, engine: Engine, device: str) -> Planner:
         dataset, sampling = self.dataset(), self._sampling

@@ -290,7 +290,7 @@ class Pass(ABC):
         return True
 
     def give_up_after(self, seconds: float) -> None:
-        """Count a stopped lane as drained by then, even if a read is stuck."""
+        """Count a stopped pass as drained by then, even if a read is stuck."""
         if not self.drained.done:
             self._scheduler.call_later(seconds, lambda: self.drained.keep(None))
 

@@ -53,8 +53,9 @@ class Planner(Batcher):
         dataset.find_schemas()
         super().__init__(columns := dataset.columns, settings.ways(), batch_size)
         self._pack, self._keys = dataset.sources.pack, dataset.sources.keys
-        for leaf in [leaf for column in columns for leaf in column.leaves()] if masks else ():
-            _ = leaf.schema.fill  # a bad one is refused before any sample needs it
+        if masks:
+            for column in columns:
+                column.check_fill()
         self._surveys = any(group.surveys for _, group in self.groups)
         self.ragged = any(column.schema.shaping.ragged != "error" for column in columns)
         needs = {key: some for column in columns for key, some in column.cache_needs().items()}

@@ -18,7 +18,7 @@ from npystream.engine.reader._feed import Feed
 from npystream.engine.reader._feed_pass import FeedPass
 from npystream.engine.reader._iterator import BatchIterator
 from npystream.engine.reader._masking import Masking
-from npystream.engine.reader._opener import Opened, Opener
+from npystream.engine.reader._opener import OpenedReader, Opener
 from npystream.engine.reader._pass import Pass
 from npystream.engine.reader._progress import Progress
 from npystream.engine.reader._transform import Transform, TransformFunction
@@ -305,7 +305,7 @@ class Reader(Generic[T]):
             self._process, self._passes = os.getpid(), []
         return list(self._passes)
 
-    def _begin(self, opened: Opened, schedule: Schedule, epoch: int) -> Pass:
+    def _begin(self, opened: OpenedReader, schedule: Schedule, epoch: int) -> Pass:
         core, prefetch = opened.engine._core, self._opener.prefetch
         self._opener.report_doubts()
         current: Pass

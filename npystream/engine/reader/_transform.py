@@ -17,7 +17,7 @@ from npystream.datasets._array import plain_array
 from npystream.dtypes._byte_order import native
 from npystream.dtypes._enums import DType
 from npystream.engine.scheduling._budget import Cost
-from npystream.engine.scheduling._stats import Step, members
+from npystream.engine.scheduling._stats import Yielded, batches_of
 from npystream.errors import Error, MismatchError
 from npystream.io.reading._batch_layout import PIECE_BYTES, aligned
 from npystream.memory._array import Array
@@ -56,7 +56,7 @@ class Result(NamedTuple):
         """The size of the block for all outputs."""
         return self.outputs[-1].offset + len(self.outputs[-1].data)
 
-    def step(self, lease: Lease) -> Step:
+    def step(self, lease: Lease) -> Yielded:
         """Return what the reader yields, once the outputs have been copied to ``lease``."""
         batches = [
             lend_batches(lease, dtype, origin, [(first, offset, shape)])[0]
@@ -108,7 +108,7 @@ class Transform:
         block = self.block or reading.kept // steps
         return Cost(steps * block, sum(reading) + block * (1 + on_gpu))
 
-    def __call__(self, step: Step, epoch: int, place: int) -> Result:
+    def __call__(self, step: Yielded, epoch: int, place: int) -> Result:
         """Transform one step, whose first sample has this place in its epoch."""
         began = perf_counter()
         # The last word sets these streams apart from those of region functions.
@@ -131,7 +131,7 @@ class Transform:
             self.revision += 1
 
 
-def _result(returned: object, step: Step) -> Result:
+def _result(returned: object, step: Yielded) -> Result:
     keys: list[Any] | None = None
     arrays = [returned]
     if isinstance(returned, Mapping):
@@ -140,7 +140,7 @@ def _result(returned: object, step: Step) -> Result:
         keys, arrays = list(range(len(returned))), list(returned)
     if not arrays:
         raise _not_arrays(returned, None)
-    inputs, outputs, offset = list(members(step)), [], 0
+    inputs, outputs, offset = list(batches_of(step)), [], 0
     by_key = step if isinstance(step, dict) else dict(enumerate(inputs))
     usual = next((batch for batch in inputs if batch._origin.has_files), inputs[0])
     for key, array in zip(keys or [None], arrays, strict=True):

@@ -1,1 +1,1 @@
-"""Threads, budgets and single loads. Start with ``_scheduler.py``, then ``_engine.py``."""
+"""Threads, budgets, loads and writes. Start with ``_scheduler.py``, then ``_engine.py``."""

@@ -1,7 +1,6 @@
 """The running part of an engine.
 
-Threads and readers' lanes hold the core and never the ``Engine``, so that dropping an engine can
-close it.
+Threads and lanes hold the core and never the ``Engine``, so that dropping an engine can close it.
 """
 
 import atexit

@@ -39,7 +39,7 @@ _NOTHING, _ANYTHING = Cost(0, 0), Cost(1, 0)
 _MOST_TOGETHER = 32
 _BYTES_TOGETHER = 4 << 20
 
-File = tuple[str, SampleOptions]
+LocalItem = tuple[str, SampleOptions]
 """A local path, and what is taken from it."""
 
 
@@ -50,7 +50,7 @@ class LoadRequest:
     """
 
     def __init__(
-        self, begin: Callable[[], object], *, to_host: bool = False, file: File | None = None
+        self, begin: Callable[[], object], *, to_host: bool = False, file: LocalItem | None = None
     ) -> None:
         self.begin: Callable[[], object] | None = begin
         self.file = file
@@ -231,7 +231,7 @@ class LoadLane:
         return some
 
     def _write_like(self, requests: list[LoadRequest], like: LikeFiles) -> None:
-        """Read some files in one plan. Whatever goes wrong, each then takes the usual way."""
+        """Read some files in one plan. One that fails is queued again, to be read alone."""
         core, read, nbytes = self._core, like.read, like.read.nbytes
         paths, wrong, spans = [r.file[0] for r in requests if r.file], set[int](), list[Span]()
 

@@ -5,12 +5,12 @@ Invariants:
 * ``lock`` guards every lane, the budgets and the worker counts. Nothing blocks while holding it,
   so a caller's event loop may take it. Finalizers may not: they :meth:`~Scheduler.post` instead.
 * Whoever makes a lane ready calls :meth:`~Scheduler.notify` for it before letting go of the lock.
-  No lane's caller depends on another lane; prefetch that does is resumed within a few looks.
+  No lane's caller depends on another lane; prefetch that does is asked again in its turn.
 * A free worker asks the lanes in turn for work, so that a job costs no trip through the loop.
   The loop does all that cannot wait for a free worker: messages, deadlines, threads, shutdown.
   It also runs the workers' remote requests, and wakes those workers when it ends.
 * Work, once taken, runs to its end on a private thread. No caller's cancellation reaches it.
-* Every lane is aborted when the scheduler ends, for whatever reason, so no waiter is left behind.
+* Every lane is stopped when the scheduler ends, for whatever reason, so no waiter is left behind.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ GRACE = 1.0
 _TICK = 0.1
 _QUIET_TICKS = 20
 _STUCK = 0.3
-_RESTING_LOOKS = 2
+_RESTING_ASKED = 2
 _LANES_PER_TICK = 32
 _MAX_REPLACEMENTS = 32
 _MAX_EXTRA = 14
@@ -53,7 +53,7 @@ _log = logging.getLogger("npystream")
 
 
 class Lane(Protocol):
-    """A source of work, such as one pass of a reader."""
+    """A source of work, such as a reader's pass, a thread's loads or the writes."""
 
     def ready(self) -> bool:
         """Say whether there is work that may start now. The lock is held."""
@@ -103,7 +103,7 @@ class Scheduler:
         self._send: Callable[[Work], object] | None = None
 
     def serve(self, started: Promise[None]) -> float:
-        """Run on this thread until :meth:`end`, then abort the lanes and join the workers.
+        """Run on this thread until :meth:`end`, then stop the lanes and join the workers.
 
         Return the time by which closing is to have ended.
         """
@@ -241,7 +241,7 @@ class Scheduler:
     def _ready_lane(self) -> Lane | None:
         """Return the next lane with work. The time taken does not grow with the resting lanes."""
         active, resting = self._active, self._resting
-        for _ in range(min(len(resting), _RESTING_LOOKS)):  # memory may have come back
+        for _ in range(min(len(resting), _RESTING_ASKED)):  # memory may have come back
             active[resting.popitem(last=False)[0]] = None
         while active:
             if (lane := next(iter(active))).ready():

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 
 from npystream.memory._batch import Batch
 
-Step = Batch | dict[object, Batch] | tuple[Batch, ...]
-"""What a reader yields."""
+Yielded = Batch | dict[object, Batch] | tuple[Batch, ...]
+"""What a reader yields at one step."""
 
 
-def members(step: Step) -> Iterable[Batch]:
+def batches_of(step: Yielded) -> Iterable[Batch]:
     """Return the batches of one step."""
     return step.values() if isinstance(step, dict) else step if isinstance(step, tuple) else (step,)
 
@@ -60,15 +60,16 @@ class Tally:
     bytes_delivered: int = 0
     consumer_wait: float = 0.0
 
-    def count(self, batches: Sequence[Step], sign: int) -> None:
+    def count(self, batches: Sequence[Yielded], sign: int) -> None:
         """Add or subtract one job's batches. Unless ragged, only the last can differ in size."""
         if batches:
-            first, last, others = [*members(batches[0])], [*members(batches[-1])], len(batches) - 1
+            first, last = [*batches_of(batches[0])], [*batches_of(batches[-1])]
+            others = len(batches) - 1
             self.batches += sign * len(batches)
             self.samples += sign * (others * len(first[0]) + len(last[0]))
             alike = first[0]._origin is last[0]._origin  # a transform's batches each have their own
             if others and not (alike and all(one._origin.shapes is None for one in first)):
-                nbytes = sum([one.nbytes for step in batches for one in members(step)])
+                nbytes = sum([one.nbytes for step in batches for one in batches_of(step)])
             else:
                 nbytes = sum(
                     [

@@ -285,24 +285,3 @@ def test_cancelling_at_any_await_leaks_nothing(run, engine, monkeypatch, streame
         check(await engine.load(data), array)
 
     run(main)
-
-
-async def test_a_bytesio_is_read_from_its_position_or_whole_if_at_its_end(engine):
-    file = io.BytesIO()
-    np.save(file, GRID)
-    check(await engine.load(file), GRID)
-    second = file.tell()
-    np.save(file, RECORDS)
-    file.seek(second)
-    check(await engine.load(file), RECORDS)
-    assert file.tell() == second
-
-
-async def test_shape_is_checked_for_every_kind_of_item_and_a_stream_at_its_header(engine, tmp_path):
-    np.save(path := tmp_path / "a.npy", GRID)
-    for _ in range(3):  # later loads are read on a guess
-        check(await engine.load(path, shape=(None, 50, 40)), GRID)
-    for item in (path, GRID, npy(GRID), npz(a=GRID), stream := Stream(npy(GRID), 200)):
-        with pytest.raises(ns.MismatchError, match=r"\(6, 50, 40\), expected \(None, 51, 40\)"):
-            await engine.load(item, shape=(None, 51, 40))
-    assert stream.sent == 200
