@@ -9,9 +9,10 @@ import pytest
 
 from tests.support.paths import ROOT
 from tests.support.processes import call, find_python
+from tests.wide.pythons import VERSIONS, require_python
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-OTHERS = [v for v in ("3.11", "3.12", "3.13") if not sys.version.startswith(f"{v}.")]
+OTHERS = [v for v in VERSIONS if not sys.version.startswith(f"{v}.")]
 TOOLS = "aiofiles hypothesis ml_dtypes pytest pytest-asyncio pytest-timeout starlette trio".split()
 # The oldest Typer works with the newest Click, which warns of what it imports.
 OPTIONS = ["--skip-missing-tools", "-m", "not gpu", "-W", "ignore:'click.:DeprecationWarning"]
@@ -48,7 +49,4 @@ def test_the_lowest_declared_versions_work(tmp_path):
 
 @pytest.mark.parametrize("version", OTHERS)
 def test_another_python_works(version, tmp_path):
-    python = find_python(version)
-    if python is None:
-        pytest.skip(f"Python {version} is neither on PATH nor known to pyenv")
-    install_and_test(python, tmp_path)
+    install_and_test(require_python(version), tmp_path)
