@@ -5,6 +5,7 @@ The choice is made once, here, before any test module imports CuPy.
 """
 
 import asyncio
+import gc
 import importlib.util
 import os
 import subprocess
@@ -13,6 +14,7 @@ import sys
 import pytest
 
 import npystream as ns
+from tests.slow import slow_among
 from tests.support import internals
 from tests.support.paths import CORPUS, CORPUS_FORMATS, ROOT
 
@@ -103,8 +105,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.gpu)
+    for item in slow_among(items):
+        item.add_marker(pytest.mark.slow)
     if HARDWARE:  # once JAX has started it warns at every fork, and other tests fork
         items.sort(key=lambda item: item.path.parent.name == "gpu")
+
+
+def pytest_collection_finish():
+    # Many tests collect garbage, and would each time walk every module and every test.
+    gc.collect()
+    gc.freeze()
 
 
 def _require_cuda():
