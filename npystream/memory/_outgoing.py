@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npystream._typing import Bytes
+from npystream._typing import Bytes, Shape
 from npystream.memory._construct_foreign import OnGpu, borrow, extent_of, is_array
 from npystream.memory._gpu import Gpu
 from npystream.memory._streams import ANY_STREAM, current_streams, stream_handle
@@ -72,6 +72,9 @@ class Outgoing:
                 yield from self._from_gpu(values, 0, self.nbytes, consume, most)
                 return
             # Gathering it on the GPU would take a kernel.
+            if _is_nested(values, most):
+                yield from self._gathered(values, consume, most)
+                return
             start, size = extent_of(values.shape, values.strides, values.dtype)
             spanned = np.empty(size, np.uint8)
             yield from self._from_gpu(values, start, size, partial(put_into, spanned), most)
@@ -87,6 +90,20 @@ class Outgoing:
         for offset in range(0, size, most):
             piece = DeviceRange(array, start + offset, min(most, size - offset), self._events)
             yield Step(partial(consume, offset), piece, piece.nbytes)
+
+    def _gathered(self, array: OnGpu, consume: Consume, most: int) -> Iterator[Step]:
+        """Copy the bytes that a few rows span, and pick the rows out of those."""
+
+        def pick(offset: int, shape: Shape, start: int, piece: Bytes) -> None:
+            consume(offset, bytes_of(np.ndarray(shape, array.dtype, piece, -start, array.strides)))
+
+        offset = 0
+        for at, shape in _spans(array.shape, array.strides, array.dtype, most):
+            start, size = extent_of(shape, array.strides, array.dtype)
+            piece = DeviceRange(array, at + start, size, self._events)
+            nbytes = math.prod(shape) * array.dtype.itemsize
+            yield Step(partial(pick, offset, shape, start), piece, size + nbytes)
+            offset += nbytes
 
 
 def bytes_of(array: NDArray[Any]) -> Bytes:
@@ -112,6 +129,36 @@ def _parts(array: NDArray[Any], most: int) -> Iterator[NDArray[Any]]:
         return
     for at in range(len(array)):
         yield from _parts(array[at, ...], most)
+
+
+def _is_nested(array: OnGpu, most: int) -> bool:
+    """Say whether, in C order, it falls into parts that span ``most`` bytes and do not overlap."""
+    shape, strides, dtype = array.shape, array.strides, array.dtype
+    for axis in range(len(shape) + 1):
+        if (size := extent_of(shape[axis:], strides[axis:], dtype)[1]) <= most:
+            return math.prod(shape[axis:]) * dtype.itemsize <= size
+        row = extent_of(shape[axis + 1 :], strides[axis + 1 :], dtype)[1]
+        if axis < len(shape) and shape[axis] > 1 and abs(strides[axis]) < row:
+            break
+    return False
+
+
+def _spans(
+    shape: Shape, strides: Shape, dtype: np.dtype[Any], most: int
+) -> Iterator[tuple[int, Shape]]:
+    """Yield those parts: the offset of the first element of each, and its shape."""
+    if extent_of(shape, strides, dtype)[1] <= most:
+        yield 0, shape
+        return
+    row, stride = extent_of(shape[1:], strides[1:], dtype)[1], strides[0]
+    if row <= most:
+        rows = (most - row) // abs(stride) + 1
+        for at in range(0, shape[0], rows):
+            yield at * stride, (min(rows, shape[0] - at), *shape[1:])
+        return
+    for at in range(shape[0]):
+        for offset, part in _spans(shape[1:], strides[1:], dtype, most):
+            yield at * stride + offset, (1, *part)
 
 
 def _events_after(array: OnGpu) -> tuple[Any, ...]:

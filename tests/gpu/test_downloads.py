@@ -1,6 +1,7 @@
 """Copies from the GPU are pinned, follow the caller's stream, and overlap the writes."""
 
 import os
+import tracemalloc
 
 import anyio
 import numpy as np
@@ -8,7 +9,10 @@ import pytest
 
 import npystream as ns
 from npystream.engine.scheduling._defaults import default_engine
+from npystream.memory import _outgoing
+from npystream.memory._downloads import Downloads
 from tests.support.harness import until
+from tests.support.samples import noise
 from tests.support.saving import WAYS, joined, lent, saved_by_numpy, state_of
 
 SIZE = 1 << 20
@@ -77,6 +81,54 @@ async def test_copies_go_on_while_the_disk_is_busy(rig, cupy, tmp_path):
         assert engine.stats().host_bytes == 3 * SIZE
         disk.open()
     assert np.load(tmp_path / "out")[::4, -1].tolist() == [7, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a[:, 0],
+        lambda a: a[::-3, 5:1:-1, ::2],
+        lambda a: a.transpose(0, 2, 1),
+        lambda a: a[None, :, 7, 7],
+        lambda a: a.reshape(2, -1, 64)[:, 1:, :3],
+    ],
+)
+async def test_a_slice_is_gathered_a_piece_at_a_time(cupy, tmp_path, view):
+    values = noise("u2", (1024, 64, 64))
+    array = view(ns.Tensor(values, device="cuda:0").data)
+    with ns.Engine(device="cpu", host_memory="512KiB") as engine:
+        await engine.save(tmp_path / "out", array)  # so that its slots exist
+        tracemalloc.start()
+        try:
+            await engine.save(tmp_path / "out", array)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (tmp_path / "out").read_bytes() == saved_by_numpy(np.ascontiguousarray(view(values)))
+    assert peak < values.nbytes // 4
+
+
+async def test_no_memory_to_gather_an_array_fails_only_its_file(rig, cupy, tmp_path):
+    def fail(*_):
+        raise MemoryError
+
+    engine, array = rig.engine(), lent(rig, SEVENS).data
+    rig.patch.setattr(_outgoing, "extent_of", fail)
+    for data in (array.T, {"first": array, "second": array.T}):
+        with pytest.raises(MemoryError):
+            await engine.save(tmp_path / "out", data)
+    assert not (tmp_path / "out").exists()
+    await engine.save(tmp_path / "out", array)
+    assert state_of(tmp_path / "out", SEVENS) == "new"
+
+
+async def test_a_save_does_not_wait_for_its_own_memory_to_come_back(rig, cupy, tmp_path):
+    def fail(*_):
+        raise MemoryError
+
+    rig.patch.setattr(Downloads, "slot", fail)
+    with anyio.fail_after(5), pytest.raises(MemoryError):
+        await rig.engine().save(tmp_path / "out", lent(rig, SEVENS))
 
 
 async def test_copies_land_in_pinned_memory(rig, sim, tmp_path):

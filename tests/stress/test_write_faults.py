@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import npystream as ns
+from npystream.engine.scheduling import _writer
 from npystream.io.storage import _new_file
 from tests.support.harness import at_each_wait, until
 from tests.support.processes import python
@@ -172,6 +173,35 @@ async def test_leaving_during_each_system_call(rig, calls, path, way, ending):
         await engine.aclose()
         assert is_alone(path)
         assert state_of(path, VALUES) == "old" or names[number] != "pwritev"
+
+
+async def test_a_save_cancelled_while_it_syncs_spares_the_next_one(rig, calls, path):
+    engine, gate = rig.engine(threads=3), rig.gate()
+    calls.before = lambda name: name == "fsync" and not gate.reached and gate.wait()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(engine.save, path, 0 * VALUES)
+        await gate.arrival()
+        tasks.cancel_scope.cancel()
+    await engine.save(path, VALUES)
+    gate.open()
+    await until(lambda: is_alone(path), "the hidden file to go")
+    assert state_of(path, VALUES) == "new"
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, MemoryError])
+def test_rows_that_are_lost_after_they_were_counted_give_up_the_file(rig, path, kind):
+    def fail(*_):
+        raise kind
+
+    writer = ns.Writer(path, engine=rig.engine()).__enter__()
+    writer.write_sync(VALUES[:1])
+    rig.patch.setattr(_writer, "bytes_of", fail)
+    with pytest.raises(kind):
+        writer.write_sync(VALUES[1:2])
+    with pytest.raises(ns.ClosedError, match="interrupted"):
+        writer.__exit__(None)
+    assert state_of(path, VALUES) == "old"
+    assert is_alone(path)
 
 
 async def test_a_cancelled_write_gives_up_the_file(rig, calls, path):

@@ -76,6 +76,18 @@ def write_lane(core: Core) -> "WriteLane":
     return lane
 
 
+def _next_step(steps: Iterator[Step]) -> Step | None:
+    """A failure to make a step becomes a step that fails, so that it ends only its own output."""
+
+    def fail(error: BaseException, _: Bytes) -> None:
+        raise error
+
+    try:
+        return next(steps, None)
+    except Exception as error:
+        return Step(partial(fail, without_frames(error)))
+
+
 class WriteLane:
     """Serves every thread. The scheduler's calls need its lock; the others take it."""
 
@@ -158,7 +170,8 @@ class WriteLane:
 
     def drop_prefetch(self) -> bool:
         """Say whether a step has memory, which it will soon let go of."""
-        return self._account.passing > 0
+        entries = (entry for output in self._outputs for entry in output.admitted)
+        return any(entry.slot or (entry.ready and entry.step.cost) for entry in entries)
 
     def stop(self, error: BaseException) -> None:
         """Fail every output. A worker that has one discards its file."""
@@ -240,7 +253,7 @@ class WriteLane:
             if not entry.ready:
                 self._to_copy[entry] = output
             request.unfinished += 1
-            request.upcoming = next(request.steps, None)
+            request.upcoming = _next_step(request.steps)
             if request.upcoming is None:
                 output.requests.popleft()
 
@@ -299,12 +312,12 @@ class WriteLane:
         self._end([output])
 
     def _commit(self, outputs: list[Output]) -> None:
-        errors = commit([output.file for output in outputs if output.file])
+        owners = {output.file: output for output in outputs if output.file}
+        errors = commit([*owners], lambda file: owners[file].error is None)
         with self._scheduler.lock:
             self._committing -= 1
-            for output in outputs:
-                if output.file in errors:
-                    self._fail(output, without_frames(errors[output.file]))
+            for file, error in errors.items():
+                self._fail(owners[file], without_frames(error))
         self._end(outputs)
 
     def _end(self, outputs: list[Output]) -> None:

@@ -96,7 +96,7 @@ class Writer:
             await outcome(self._lane, self._output, taken)
 
     def write_sync(self, rows: object, indices: ArrayLike | None = None) -> None:
-        """Like :meth:`write`, but block."""
+        """Like :meth:`write`, but block. Ctrl-C counts as cancelling."""
         array = Outgoing(rows, "rows")
         while oldest := self._oldest():
             oldest.join()
@@ -159,19 +159,28 @@ class Writer:
         """Take some rows. Return when their memory is no longer needed, unless that is now."""
         with self._lock:
             self._check()
-            place = self._rows.claim(array.dtype, array.shape, indices)
-            values = array.host_values() if array.nbytes <= _QUICK_COPY else None
-            data = None if values is None else bytes_of(values)
-            if data is None or (self._places and type(place) is not type(self._places[0])):
-                self._flush()
-            if data is None:
-                steps = array.steps(partial(self._rows.write, place), piece_bytes(self._core))
-                return self._lane.submit(self._output, steps, early=True)
-            self._buffer += data.data
-            if not (self._places and isinstance(place, int)):
-                self._places += [place] * bool(len(data))
-            if len(self._buffer) >= piece_bytes(self._core, _GATHERED):
-                self._flush()
+            place = None
+            try:
+                place = self._rows.claim(array.dtype, array.shape, indices)
+                return self._take(array, place)
+            except BaseException as error:
+                if place is not None or not isinstance(error, Exception):  # counted, but lost
+                    self._abort()
+                raise
+
+    def _take(self, array: Outgoing, place: int | Ints) -> Promise[None] | None:
+        values = array.host_values() if array.nbytes <= _QUICK_COPY else None
+        data = None if values is None else bytes_of(values)
+        if data is None or (self._places and type(place) is not type(self._places[0])):
+            self._flush()
+        if data is None:
+            steps = array.steps(partial(self._rows.write, place), piece_bytes(self._core))
+            return self._lane.submit(self._output, steps, early=True)
+        self._buffer += data.data
+        if not (self._places and isinstance(place, int)):
+            self._places += [place] * bool(len(data))
+        if len(self._buffer) >= piece_bytes(self._core, _GATHERED):
+            self._flush()
         return None
 
     def _flush(self) -> None:
@@ -193,14 +202,17 @@ class Writer:
     def _give_up(self) -> bool:
         """Say whether the file's removal can be waited for."""
         self._open = False
-        self._lane.abort(self._output, interrupted(self._output))
+        self._abort()
         return not self._core.forked
+
+    def _abort(self) -> None:
+        self._lane.abort(self._output, interrupted(self._output))
 
     def _join(self, promise: Promise[None]) -> None:
         try:
             promise.join()
         except BaseException:
-            self._lane.abort(self._output, interrupted(self._output))
+            self._abort()
             raise
         promise.result()
 

@@ -9,19 +9,22 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from npystream._typing import Bytes
-from npystream.io.storage._search import absolute, encode_path, unexpanded, working_directory
+from npystream.io.storage._search import URL, absolute, encode_path, unexpanded, working_directory
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _LONGEST_STEM = 128
 _FLUSH_EVERY = 4 << 20
 _MAKE_ROOM = "free some space, or save to another disk"
 _PERMISSIONS = "check the permissions of the file and of its folder"
+_NO_URL = "this looks like a URL; save to a local path, or upload the bytes of npystream.encode"
 _REMEDIES = {
     errno.ENOENT: "make its folder first",
+    errno.ENOTDIR: "a part of the path that should be a folder is a file",
+    errno.ENAMETOOLONG: "give a shorter name",
     errno.ENOSPC: _MAKE_ROOM,
     errno.EDQUOT: _MAKE_ROOM,
     errno.EACCES: _PERMISSIONS,
@@ -114,7 +117,9 @@ class NewFile:
     def error(self, cause: OSError, outcome: str = "what was there before is intact") -> OSError:
         """Return the system's error with this path, and a remedy."""
         code = cause.errno or errno.EIO
-        remedy = (code == errno.ENOENT and unexpanded(self.path)) or _REMEDIES.get(code)
+        remedy = _REMEDIES.get(code)
+        if code == errno.ENOENT:
+            remedy = _NO_URL if URL.match(self.path) else unexpanded(self.path) or remedy
         advice = f"{remedy}; {outcome}" if remedy else outcome
         return OSError(code, f"{os.strerror(code)} ({advice})", self.path)
 
@@ -145,20 +150,21 @@ class NewFile:
             raise self.error(cause) from None
 
 
-def commit(files: Sequence[NewFile]) -> dict[NewFile, OSError]:
+def commit(files: Sequence[NewFile], wanted: Callable[[NewFile], bool]) -> dict[NewFile, OSError]:
     """Put files at their paths, and return the errors of those that fail.
 
-    Done together, they wait for the disk together, and each folder is synced once.
+    Done together, they wait for the disk together, and each folder is synced once. A file that
+    is no longer ``wanted`` is left where it is, since its path may have a newer one by then.
     """
     errors: dict[NewFile, OSError] = {}
     for stage in (NewFile.begin_flush, NewFile.sync, NewFile.rename):
         for file in files:
             try:
-                if file not in errors:
+                if file not in errors and wanted(file):
                     stage(file)
             except OSError as error:
                 errors[file] = error
-    renamed = [file for file in files if file not in errors]
+    renamed = [file for file in files if file not in errors and wanted(file)]
     for folder in {file.folder for file in renamed}:
         try:
             _sync_folder(folder)

@@ -201,6 +201,11 @@ async def test_a_link_is_followed_and_a_files_mode_is_kept(path, tmp_path):
     check_equal(np.load(path), LARGE)
 
 
+async def test_a_url_is_not_taken_for_a_folder_to_make(tmp_path):
+    with chdir(tmp_path), pytest.raises(FileNotFoundError, match=r"URL.*npystream\.encode"):
+        await ns.save("s3://bucket/a.npy", LARGE)
+
+
 async def test_the_longest_name_can_be_saved_to(tmp_path):
     await ns.save(path := tmp_path / ("x" * 255), LARGE)
     assert is_alone(path)
@@ -211,6 +216,8 @@ async def test_the_longest_name_can_be_saved_to(tmp_path):
     [
         ("absent/a.npy", errno.ENOENT, "make its folder"),
         ("~/a.npy", errno.ENOENT, "expanduser"),
+        ("pipe/a.npy", errno.ENOTDIR, "is a file"),
+        pytest.param("x" * 256, errno.ENAMETOOLONG, "shorter", id="long"),
         ("folder", errno.EISDIR, "path of a file"),
         ("folder/", errno.EISDIR, "path of a file"),
         ("pipe", errno.ESPIPE, "async file"),
