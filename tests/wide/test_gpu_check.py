@@ -12,7 +12,7 @@ import time
 import pytest
 
 from tests.support.paths import ROOT
-from tests.support.processes import find_python
+from tests.wide.pythons import require_python
 
 # What a GPU machine has, less PyTorch, whose build for this Python is gigabytes of CUDA.
 GIVEN = """numpy==2.5.* cupy-cuda13x==14.2.* jax anyio typer rich pytest pytest-timeout hypothesis
@@ -44,9 +44,7 @@ def files(folder):
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
     """A Python 3.12 that has only the given packages, and no pip."""
-    base = find_python("3.12")
-    if base is None:
-        pytest.skip("Python 3.12 is neither on PATH nor known to pyenv")
+    base = require_python("3.12")
     folder = tmp_path_factory.mktemp("bare")
     call(base, "-m", "venv", "--without-pip", folder, cwd=folder)
     python = folder / "bin" / "python"
@@ -86,6 +84,7 @@ def scripts(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.alone  # its steps have time limits
 def test_every_step_runs_in_a_bare_checkout(python, checkout, gpu_check, tmp_path):
     call("make", "gpu-bundle", f"PYTHON={sys.executable}", cwd=checkout)
     shutil.rmtree(checkout / ".venv")
@@ -137,10 +136,18 @@ def test_every_step_runs_in_a_bare_checkout(python, checkout, gpu_check, tmp_pat
     assert (diagnosis["device"], diagnosis["dtype"]) == ("cuda:0", "complex64")
 
 
+@pytest.mark.alone  # to share the Python of the test above
 def test_without_the_bundle_the_error_names_its_target(gpu_check):
     done = gpu_check()
     assert done.returncode
     assert re.search(r"lacks .*pytest_asyncio.*Run `make gpu-bundle`", done.stderr)
+
+
+def test_the_bundle_asks_for_the_packages_of_our_own_extras(scripts):
+    bundle = scripts("gpu_bundle")
+    names = set(map(bundle.name_of, bundle.requirements()))
+    assert {"h5py", "imagecodecs", "google_crc32c"} <= names
+    assert "npystream" not in names
 
 
 def test_a_bundle_that_is_too_large_is_refused(scripts, monkeypatch, tmp_path):
@@ -180,6 +187,7 @@ def test_a_step_that_fails_or_hangs_does_not_stop_the_rest(scripts, tmp_path):
     assert "most recent call first" in (tmp_path / "run.log").read_text()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("ending", ["limit", "signal"])
 def test_a_run_that_is_cut_short_keeps_its_results(tmp_path, ending):
     options = {"limit": ["--seconds=17"], "signal": []}[ending]
@@ -197,6 +205,7 @@ def test_a_run_that_is_cut_short_keeps_its_results(tmp_path, ending):
     assert "stream" not in re.findall(r"^SIMULATED (\S+):", printed, re.MULTILINE)
 
 
+@pytest.mark.alone
 def test_with_the_partners_they_are_measured_and_tested(tmp_path):
     command = [sys.executable, "scripts/gpu_check.py", tmp_path, "--simulated"]
     summary = call(*command, "--only", "tests/frameworks", "gpu-16MiB", cwd=ROOT)
