@@ -14,6 +14,7 @@ import sys
 import pytest
 
 import npystream as ns
+from npystream.io.reading import _selection
 from tests.slow import slow_among
 from tests.support import internals
 from tests.support.paths import CORPUS, CORPUS_FORMATS, ROOT
@@ -181,6 +182,13 @@ def _no_misuse_of_cuda():
     if SIMULATOR and (misuses := SIMULATOR.misuses.copy()):
         SIMULATOR.misuses.clear()
         pytest.fail(f"undefined behaviour on a GPU: {'; '.join(misuses)}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_remembered_reads():
+    """A read worked out with the extension switched off would keep later tests off the C loop."""
+    _selection._reads.clear()
+    _selection._whole_reads.clear()
 
 
 @pytest.fixture
