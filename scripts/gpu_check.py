@@ -99,6 +99,8 @@ def stages(out: Path, data: Path, simulated: bool) -> list[Stage]:
         f"--batch-size 64 --count {64 if simulated else 4096}"
     )
     result = f"diagnosis{'-simulated' if simulated else ''}.json"
+    writing = [*module, "bench.writing", "--device=cuda", "--rounds=1"]
+    writing.append(f"--scale={0.001 if simulated else 0.5}")
     early_tests, other_tests = test_stages()
     return [
         Stage(30, [Step("build", build), smi], width=2),
@@ -113,6 +115,7 @@ def stages(out: Path, data: Path, simulated: bool) -> list[Stage]:
         Stage(35, [Step("diagnosis", module + diagnosis.split(), result=result)]),
         bench(45, "gpu-4KiB"),
         bench(15, "gpu-numa"),
+        Stage(30, [Step("writing", writing, "bench.log", quoted=r"GB/s|^p99")]),
     ]
 
 

@@ -302,7 +302,7 @@ def _handed_over(tensor: A) -> A:
 
 async def save_to(start: Callable[[], Awaitable[Core]], target: Any, encoding: Encoding) -> None:
     """Write to a path or an async file, on the core that ``start`` gives."""
-    if isinstance(target, str | os.PathLike):
+    if isinstance(target, str | bytes | os.PathLike):
         file = NewFile(target, "target")
         await save_file(await start(), file, encoding)
     elif inspect.iscoroutinefunction(getattr(target, "write", None)):

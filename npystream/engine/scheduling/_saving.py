@@ -17,7 +17,7 @@ from npystream.engine.scheduling._core import Core
 from npystream.engine.scheduling._promise import Promise
 from npystream.engine.scheduling._write_lane import Output, WriteLane, write_lane
 from npystream.errors import ClosedError, Error
-from npystream.io.formats._encoding import Archive, Parts, check_member, npy_header
+from npystream.io.formats._encoding import ArchiveEncoder, Parts, check_member, npy_header
 from npystream.io.reading._batch_layout import PIECE_BYTES
 from npystream.io.storage._new_file import NewFile
 from npystream.memory._outgoing import Outgoing, Step, put_into
@@ -87,7 +87,7 @@ class Encoding:
             ((_, array, header),) = self._arrays
             yield from array.steps(lambda at, piece: emit([piece] if at else [header, piece]), most)
             return
-        archive = Archive(compress=self._compress)
+        archive = ArchiveEncoder(compress=self._compress)
 
         def add(name: str, header: bytes, offset: int, piece: Bytes) -> None:
             emit(archive.add(name, header, offset, piece))

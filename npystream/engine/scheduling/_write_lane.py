@@ -3,7 +3,7 @@
 Invariants:
 
 * An output's steps are admitted and done in order, by one worker at a time. Only their copies from
-  a GPU run ahead, and no worker waits for one.
+  a GPU run ahead, and no worker waits for one, unless the streams of its array are unknown.
 * A step is charged from its admission to its end. One that does not fit waits only for this lane's
   other steps, so no reader and no caller can stall it.
 * An output's file is touched only by whoever has set its ``busy``. It is committed only after its
@@ -32,6 +32,8 @@ _AHEAD = 4
 """The steps of one output that are admitted at a time."""
 _MOST_HELD = 64 << 20
 _MOST_OPEN = 256
+_TOGETHER = 16
+"""So many files are worth a commit, even though more are on their way."""
 
 
 @dataclass(eq=False)
@@ -217,7 +219,7 @@ class WriteLane:
         """Files wait for one another only while more are about to be written."""
         if not self._to_commit or self._committing >= max(self._scheduler.threads - 1, 1):
             return False
-        return 2 * len(self._to_commit) >= self._most_open or not self._may_open()
+        return len(self._to_commit) >= _TOGETHER or not self._may_open()
 
     def _advance(self, output: Output, *, notify: bool = True) -> None:
         """Admit what fits, and put an output in the queue for whatever comes next."""

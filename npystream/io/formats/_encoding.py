@@ -108,7 +108,7 @@ class _Zip(zipfile.ZipFile):
         """An archive that was given up is not closed."""
 
 
-class Archive:
+class ArchiveEncoder:
     """Encodes an ``.npz``, a piece at a time. What it returns may refer to the piece."""
 
     def __init__(self, *, compress: bool) -> None:

@@ -12,7 +12,7 @@
 /* In the order of `Step` in formats/_codecs.py. */
 enum {
     NS_ZLIB, NS_GZIP, NS_ZSTD, NS_BLOSC, NS_LZ4, NS_LZ4_BLOCKS, NS_LZF, NS_BITSHUFFLE,
-    NS_BITSHUFFLE_LZ4, NS_BITSHUFFLE_ZSTD, NS_SHUFFLE, NS_FLETCHER32, NS_CRC32C, NS_STEP_KINDS
+    NS_BITSHUFFLE_LZ4, NS_BITSHUFFLE_ZSTD, NS_SHUFFLE, NS_FLETCHER32, NS_CRC32C
 };
 
 /* In the order of `_FUNCTIONS` in formats/_codec_libraries.py. Those that no step needs are NULL. */

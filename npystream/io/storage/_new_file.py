@@ -17,7 +17,7 @@ from npystream.io.storage._search import URL, absolute, encode_path, unexpanded,
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _LONGEST_STEM = 128
-_FLUSH_EVERY = 4 << 20
+_FLUSH_EVERY = 64 << 10
 _MAKE_ROOM = "free some space, or save to another disk"
 _PERMISSIONS = "check the permissions of the file and of its folder"
 _NO_URL = "this looks like a URL; save to a local path, or upload the bytes of npystream.encode"
