@@ -17,12 +17,15 @@ from bench._workloads import GPU_WORKLOADS, WORKLOADS, written_paths
 from tests.support.paths import ROOT
 
 
+@pytest.mark.alone  # its peers start up to eight processes and sixteen threads each
 @pytest.mark.timeout(400)
 def test_every_workload_runs_with_every_peer(tmp_path, monkeypatch):
     scratch, output = tmp_path / "scratch", tmp_path / "results.json"
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
-    command = [sys.executable, "-m", "bench", "--scale=0.001", "--rounds=1", f"--json={output}"]
+    # If it hangs, the signal has it print the stack of every thread.
+    command = ["timeout", "--signal=ABRT", "380", sys.executable, "-X", "faulthandler"]
+    command += ["-m", "bench", "--scale=0.001", "--rounds=1", f"--json={output}"]
     chart, tables = tmp_path / "chart.svg", tmp_path / "tables.md"
     command += [f"--chart={chart}", f"--markdown={tables}"]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)

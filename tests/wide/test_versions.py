@@ -16,6 +16,8 @@ OTHERS = [v for v in VERSIONS if not sys.version.startswith(f"{v}.")]
 TOOLS = "aiofiles hypothesis ml_dtypes pytest pytest-asyncio pytest-timeout starlette trio".split()
 # The oldest Typer works with the newest Click, which warns of what it imports.
 OPTIONS = ["--skip-missing-tools", "-m", "not gpu", "-W", "ignore:'click.:DeprecationWarning"]
+# Hypothesis misjudges the references to its own generator on Python 3.14, which counts fewer.
+OPTIONS += ["-W", "ignore:It looks like `register_random`"]
 TESTS = [
     "tests/dtypes/test_casts.py",
     "tests/cli/test_cli_inspect.py",
