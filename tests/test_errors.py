@@ -155,7 +155,7 @@ FIXED, ENUMS, ANY = "fixed-size type", "Enum class whose values are integers", "
 # fmt: off
 REFUSALS = [
     # Not an array
-    row("empty file", read(b""), Format, "is empty", WAIT),
+    row("empty file", read(b""), Format, "is empty: found 0 bytes, expected an array", WAIT),
     row("lfs pointer", read(LFS), Format, "Git LFS pointer", "git lfs pull"),
     row("html", read(b"<!DOCTYPE html>"), Format, "HTML", "download it again"),
     row("pickle", read(pickle.dumps(F4)), Format, "Python pickle", "unpickle it yourself"),
@@ -163,6 +163,7 @@ REFUSALS = [
     row("gzip", read(gzip.compress(ARRAY)), Format, "gzip", "gunzip"),
     row("zeros", read(bytes(300)), Format, "half-written", WAIT),
     row("unknown", read(bytes(range(1, 99))), Format, r"starts with b'\x01", "np.save"),
+    row("other formats", read(b"a,b\n"), Format, "or the start of another supported", "loadtxt"),
     # Damaged .npy
     row("half a header", read(ARRAY[:40] + bytes(300)), Format, "half-written", WAIT),
     row("cut header", read(ARRAY[:50]), Format, "128 bytes, found 50", WAIT),

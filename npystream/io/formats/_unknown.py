@@ -108,15 +108,15 @@ _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f\x7f]")
 def not_an_array(head: bytes, *, size: int, member: bool = False) -> FormatError:
     """Return the error for a file, or a ``member``, of ``size`` bytes that no format claims."""
     if size == 0:
-        return FormatError(
-            f"the file is empty: found 0 bytes, expected an .npy or .npz array; {UNFINISHED}"
-        )
+        return FormatError(f"the file is empty: found 0 bytes, expected an array; {UNFINISHED}")
     if head.startswith(_HDF5):
         return FormatError(
             "this is an HDF5 file, which is never read from bytes, a stream or an archive; if you "
             "trust it, save it as a file of its own and give the path"
         )
     problem = f"not an .npy array file: it starts with {head[:8]!r}, expected {MAGIC!r}"
+    if not member:
+        problem += " or the start of another supported format"
     raw = f"if {_RAW}, {'extract it and ' * member}describe them with format=npystream.Raw(...)"
     return FormatError(f"{problem}; {_advice(head[:HEAD], raw)}")
 
