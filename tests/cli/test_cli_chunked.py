@@ -11,37 +11,14 @@ import pytest
 
 from npystream.cli import _timing
 from npystream.io.formats import _reference
-from tests.cli.test_cli_formats import result_of
-from tests.io.storage.test_remote import serve
+from tests.cli.commands import remote, result_of, write
 from tests.support import hdf5_files, zarr_stores
+from tests.support.object_server import serve
 from tests.support.paths import ROOT
-from tests.support.samples import noise
 
 server = pytest.fixture(serve, name="server")
 LAYOUTS = [*hdf5_files.LAYOUTS, *zarr_stores.LAYOUTS]
 ROWS = pytest.mark.parametrize("rows", [(), ("--rows",)], ids=["files", "rows"])
-
-
-def write(folder, layout, count=2):
-    """Write files or groups with the members ``g/x`` and ``y``. Return a glob for them."""
-    folder.mkdir(exist_ok=True)
-    for k in range(count):
-        arrays = {"g/x": noise(">f4", (6, 4), k), "y": noise("u1", (5,), k)}
-        if layout in hdf5_files.LAYOUTS:
-            hdf5_files.save(folder / f"{k}.h5", arrays, **hdf5_files.LAYOUTS[layout])
-            continue
-        for member, values in arrays.items():
-            options = {"member": member, **zarr_stores.LAYOUTS[layout]}
-            zarr_stores.save(folder / f"{k}.zarr", values, (3,) * values.ndim, **options)
-    return folder / ("*.h5" if layout in hdf5_files.LAYOUTS else "*.zarr")
-
-
-def remote(server, folder, name=""):
-    zarr_stores.publish(server, folder, "d")
-    return [
-        f"s3://bucket/d/{name}",
-        *(f"--store-option={k}={v}" for k, v in server.options.items()),
-    ]
 
 
 def layouts(result):

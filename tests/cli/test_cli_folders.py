@@ -14,9 +14,8 @@ from npystream.cli import _diagnosis, _workload
 from npystream.cli._advice import advise
 from npystream.cli._messages import BENCH_FLAGS, INSPECT_FLAGS, with_flags
 from tests.cli import folders
-from tests.cli.test_cli_chunked import remote, write
-from tests.cli.test_cli_formats import result_of
-from tests.io.storage.test_remote import serve
+from tests.cli.commands import remote, result_of, write
+from tests.support.object_server import serve
 from tests.support.paths import ROOT
 from tests.support.samples import noise
 

@@ -1,12 +1,11 @@
 """Both commands on raw and safetensors files."""
 
-import json
-
 import numpy as np
 import pytest
 
-from tests.io.storage.test_remote import serve
+from tests.cli.commands import result_of
 from tests.support.builders import entry, framed_json, npz, tensors
+from tests.support.object_server import serve
 from tests.support.paths import ROOT
 from tests.support.samples import noise
 
@@ -23,11 +22,6 @@ def folder(tmp_path):
         (folder / f"{k}.bin").write_bytes(b"start" + x.tobytes())
         (folder / f"{k}.safetensors").write_bytes(tensors({"odd": noise("u1", (1,)), "x": x}))
     return folder
-
-
-def result_of(outcome, status=0):
-    assert outcome[0] == status, outcome[2]
-    return json.loads(outcome[1])
 
 
 def shapes(result):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import npystream as ns
-from tests.io.storage.test_remote import serve
 from tests.support.builders import npy, npz, tensors
+from tests.support.object_server import serve
 from tests.support.passes import values_of
 from tests.support.samples import check_equal, noise
 

@@ -15,8 +15,8 @@ from npystream.io import native
 from npystream.io.storage import _table
 from npystream.io.storage._table import BUFFERED, MAPPED
 from tests.io.native.plans import ints, rows_plan, run_plan, watch_plans
-from tests.io.storage.test_storage_modes import disk, evict  # noqa: F401
 from tests.support.harness import eventually
+from tests.support.page_cache import evict
 from tests.support.samples import check_equal, write, write_many
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's mappings")
@@ -74,7 +74,7 @@ def test_nothing_is_mapped_if_that_is_turned_off(tmp_path, kind, region):
     assert one_pass(source, tmp_path, mmap=False, shuffle=True) == ("host", [])
 
 
-def test_cold_rows_are_read(disk, monkeypatch):  # noqa: F811
+def test_cold_rows_are_read(disk, monkeypatch):
     evict(path := write(disk / "a.npy", "u1", COLD_SHAPE))
     plans, faults = watch_plans(monkeypatch), resource.getrusage(resource.RUSAGE_SELF).ru_majflt
     one_pass(ns.Rows(path), disk, sampler=range(4095, 1024, -12))
@@ -83,7 +83,7 @@ def test_cold_rows_are_read(disk, monkeypatch):  # noqa: F811
     assert resource.getrusage(resource.RUSAGE_SELF).ru_majflt - faults < 64
 
 
-def test_the_choice_follows_the_cache_in_mid_pass(disk, monkeypatch):  # noqa: F811
+def test_the_choice_follows_the_cache_in_mid_pass(disk, monkeypatch):
     paths = write_many(disk, 2, "u1", COLD_SHAPE)
     stored, plans = np.concatenate([np.load(path) for path in paths]), watch_plans(monkeypatch)
     evict(paths[1])
@@ -100,7 +100,7 @@ def test_the_choice_follows_the_cache_in_mid_pass(disk, monkeypatch):  # noqa: F
     assert [bool(plan.ways & BUFFERED) for plan in plans] == [False, True, False, False]
 
 
-def test_a_piece_that_starts_cached_turns_to_reads_when_it_faults(disk):  # noqa: F811
+def test_a_piece_that_starts_cached_turns_to_reads_when_it_faults(disk):
     stored = np.load(path := write(disk / "a.npy", "u1", COLD_SHAPE))
     evict(path)
     with path.open("rb", buffering=0) as file:

@@ -1,10 +1,8 @@
 """Mapped, direct and cold reads."""
 
 import asyncio
-import ctypes
 import errno
 import gc
-import mmap
 import os
 import resource
 import sys
@@ -24,43 +22,12 @@ from npystream.io.storage._store import StoredFile
 from npystream.io.storage._table import DIRECT, new_mappings
 from npystream.io.storage._ways import Ways
 from tests.support import internals
+from tests.support.page_cache import cached, evict
 from tests.support.samples import check_batches, raw, write, write_many
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into Linux's page cache")
 MODES = [{}, {"mmap": True}, {"direct": True}]
 FIRST = np.zeros(1, np.int64)
-
-
-def evict(*paths):
-    for path in paths:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def cached(path, offset):
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-        page = np.frombuffer(mapping, np.uint8).ctypes.data + offset - offset % mmap.PAGESIZE
-        state = ctypes.c_ubyte()
-        mincore = ctypes.CDLL(None).mincore
-        assert mincore(ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(state)) == 0
-    return bool(state.value & 1)
-
-
-@pytest.fixture
-def disk(tmp_path):
-    """A folder whose files can leave the page cache, and be read past it."""
-    path = write(tmp_path / "trial", "u1", (8192,))
-    evict(path)
-    try:
-        os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
-        usable = not cached(path, 0)
-    except OSError:
-        usable = False
-    path.unlink()
-    if not usable:
-        pytest.skip("the temporary folder's file system has no direct I/O")
-    return tmp_path
 
 
 def store_of(paths, *, keep=False, **mode):
