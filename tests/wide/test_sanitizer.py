@@ -33,9 +33,8 @@ sys.exit(pytest.main(sys.argv[2:]))
 def test_the_extension_is_clean_under_the_sanitizers(tmp_path):
     package = tmp_path / "npystream"
     shutil.copytree(ROOT / "npystream", package, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
-    # Without the fixtures, which would start CUDA.
-    ignored = shutil.ignore_patterns("conftest.py", "*.pyc")
-    shutil.copytree(ROOT / "tests", tmp_path / "tests", ignore=ignored)
+    shutil.copytree(ROOT / "tests", tmp_path / "tests", ignore=shutil.ignore_patterns("*.pyc"))
+    (tmp_path / "tests/conftest.py").unlink()  # its fixtures would start CUDA
     extension = package / "io/native" / f"_extension{sysconfig.get_config_var('EXT_SUFFIX')}"
     sources = sorted(package.glob("io/native/*.c"))
     flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *SANITIZE]
